@@ -1,0 +1,29 @@
+"""PyTorch kernels in pure Python: one pass over memory, one rounding.
+
+The public names are those listed here, those of `onepass.nn`, and `onepass.norm.solve`. All else is private.
+"""
+
+from onepass import nn, norm
+from onepass.activation import gelu_tanh
+from onepass.gemm import scaled_linear
+from onepass.norm import layer_norm
+from onepass.points import ball_pool
+from onepass.quant import Quantized, dequantize, quantize
+from onepass.runtime.backends import FallbackWarning
+from onepass.runtime.control import backend, explain
+
+__version__ = "0.1.0"
+__all__ = [
+    "FallbackWarning",
+    "Quantized",
+    "backend",
+    "ball_pool",
+    "dequantize",
+    "explain",
+    "gelu_tanh",
+    "layer_norm",
+    "nn",
+    "norm",
+    "quantize",
+    "scaled_linear",
+]

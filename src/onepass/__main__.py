@@ -1,0 +1,3 @@
+from onepass.cli import app
+
+app(prog_name="onepass")

@@ -1,0 +1,1 @@
+"""`onepass bench`: cases, peers, timing and reports. Private; the command line is the interface."""

@@ -1,0 +1,76 @@
+"""What a benchmark is made of."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Timed = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Race:
+    """One piece of work, ready to run. The peers, among them the "floor", are built on demand, as building one may fail.
+
+    `error()` compares our result with float64, and must not exceed `tolerance`.
+    """
+
+    ours: Timed
+    error: Callable[[], float]
+    tolerance: float
+    peers: dict[str, Callable[[], Timed | None]] = field(default_factory=dict)  # None: not installed
+
+
+@dataclass(frozen=True)
+class Case:
+    work: str
+    shape: str
+    build: Callable[[], Race]
+    host: bool = False  # time the caller's thread, not the device
+
+
+def name_of(dtype: torch.dtype) -> str:
+    names = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float8_e4m3fn: "FP8", torch.int8: "INT8"}
+    return names[dtype]
+
+
+def label(sizes: Sequence[int], dtype: torch.dtype) -> str:
+    return f"{'x'.join(map(str, sizes))} {name_of(dtype)}"
+
+
+def relative_error(got: Sequence[Tensor], true: Sequence[Tensor]) -> float:
+    """The worst of ‖got - true‖ / ‖true‖ over some results; NaN if any is."""
+    errors = [(a.double() - b).norm() / b.norm() for a, b in zip(got, true, strict=True)]
+    return torch.stack(errors).max().item()
+
+
+def one_rounding(dtype: torch.dtype) -> float:
+    """The relative error that rounding once may leave, with room for float32 arithmetic before it."""
+    return torch.finfo(dtype).eps / 2 + 1e-6
+
+
+def installed(module: str, device: torch.device) -> ModuleType | None:
+    """A peer library, if it is there. Those that we know of only have GPU kernels."""
+    try:
+        return importlib.import_module(module) if device.type == "cuda" else None
+    except ModuleNotFoundError:
+        return None
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def bound(function: Callable[..., Any] | None, *args: Any) -> Timed | None:
+    return None if function is None else lambda: function(*args)
+
+
+def backward_of(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Timed:
+    """The backward pass alone, of a forward that runs once, here."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    result = function(*leaves)
+    return lambda: torch.autograd.grad(result, leaves, grad, retain_graph=True)

@@ -1,0 +1,65 @@
+"""Showing and saving results."""
+
+import itertools
+import json
+import platform
+from collections.abc import Iterator
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.table import Table
+
+import onepass
+from onepass.bench.run import Result
+
+
+def machine(device: torch.device) -> dict[str, str]:
+    cpu = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    versions = {found.name.lower().replace("_", "-"): found.version for found in metadata.distributions()}
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "onepass": onepass.__version__,
+        **{name: versions[name] for name in ("torch", "triton", "numba", "liger-kernel", "comfy-kitchen") if name in versions},
+    }
+
+
+def _start(result: Result) -> list[str]:
+    time = f"{result.microseconds['onepass']:.1f}" if result.right else "[red]WRONG[/]"
+    return [result.shape, f"{result.error:.1e}", time]
+
+
+def _table(title: str, *columns: str) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in ("shape", "error", "µs", *columns):
+        table.add_column(column, justify="left" if column == "shape" else "right", no_wrap=column == "shape")
+    return table
+
+
+def tables(results: list[Result]) -> Iterator[Table]:
+    """One for each kind of work. A peer's column is its time over ours, so above 1 onepass is faster."""
+    for work in dict.fromkeys(result.work for result in results):
+        rows = [result for result in results if result.work == work]
+        peers = [name for name in dict.fromkeys(itertools.chain(*(row.microseconds for row in rows))) if name != "onepass"]
+        table = _table(work, *peers)
+        for row in rows:
+            times = row.microseconds
+            table.add_row(*_start(row), *(f"{times[name] / times['onepass']:.2f}x" if name in times else "" for name in peers))
+        yield table
+
+
+def sweep_table(results: list[Result]) -> Table:
+    table = _table("The planner's choice, and every candidate, fastest first", "over the best", "candidates, µs")
+    for result in results:
+        times = sorted((time, name) for name, time in result.microseconds.items() if name != "onepass")
+        ratio = f"{result.microseconds['onepass'] / times[0][0]:.2f}x" if times else ""
+        table.add_row(*_start(result), ratio, "\n".join(f"{name}: {time:.1f}" for time, name in times))
+    return table
+
+
+def save(path: Path, device: torch.device, results: list[Result]) -> None:
+    # A NaN error becomes null, as JSON has no NaN.
+    rows = [{**asdict(row), "error": row.error if row.error < float("inf") else None} for row in results]
+    path.write_text(json.dumps({"machine": machine(device), "results": rows}, indent=1) + "\n", encoding="utf-8")

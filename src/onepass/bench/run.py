@@ -1,0 +1,70 @@
+"""The table of benchmarks, and running one: check first, then time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+import torch._functorch.config
+
+from onepass.bench import dense, gemm, points, timing
+from onepass.bench.case import Case, Timed
+
+OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
+    "layer_norm": dense.layer_norm,
+    "gelu_tanh": dense.gelu_tanh,
+    "quantize": dense.quantize,
+    "dequantize": dense.dequantize,
+    "gemm": gemm.cases,
+    "ball_pool": points.cases,
+    "host": dense.host_time,
+}
+ALIASES = {"scaled_linear": "gemm"}
+
+
+@dataclass
+class Result:
+    work: str
+    shape: str
+    error: float
+    tolerance: float
+    microseconds: dict[str, float] = field(default_factory=dict)  # "onepass" and each peer; none for a wrong result
+    skipped: dict[str, str] = field(default_factory=dict)  # peers that could not run, and why
+
+    @property
+    def right(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def measure(case: Case, device: torch.device, rounds: int) -> Result:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    # A backward runs on its forward's stream, which a CUDA graph can only capture if it is not the default one.
+    stream = torch.cuda.stream(_side_stream()) if device.type == "cuda" else contextlib.nullcontext()
+    with stream, torch._functorch.config.patch(donated_buffer=False):  # so that a compiled backward can run again
+        race = case.build()
+        result = Result(case.work, case.shape, race.error(), race.tolerance)
+        if not result.right:
+            return result
+        candidates: dict[str, Timed] = {"onepass": race.ours}
+        for name, build in race.peers.items():
+            if case.host and name == "floor":
+                continue
+            try:
+                if (peer := build()) is not None:
+                    peer()
+                    candidates[name] = peer
+            except Exception as failure:  # a peer may need a compiler, or another chip
+                result.skipped[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
+        if device.type == "cuda" and not case.host:
+            result.microseconds = timing.gpu_microseconds(candidates, rounds)
+        else:
+            result.microseconds = timing.host_microseconds(candidates, rounds, 200 if case.host else 1)
+    torch.cuda.empty_cache()
+    return result
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

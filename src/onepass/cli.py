@@ -1,0 +1,88 @@
+"""The `onepass` command."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+import onepass
+from onepass.bench import gemm, report, run
+from onepass.runtime import backends
+from onepass.runtime.device import facts
+
+app = typer.Typer(help=onepass.__doc__.splitlines()[0], no_args_is_help=True, add_completion=False)
+
+_OPS = "layer_norm", "gelu_tanh", "quantize", "dequantize", "scaled_linear", "ball_pool"
+
+
+def _devices() -> list[torch.device]:
+    found = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] + [torch.device("cpu")]
+    other = torch.accelerator.current_accelerator(check_available=True)
+    return found if other is None or other.type == "cuda" else [*found, other]
+
+
+@app.command()
+def info() -> None:
+    """Print the devices, and which backend each op gets on them."""
+    console, devices = Console(highlight=False), _devices()
+    console.print(", ".join(f"{name} {value}" for name, value in report.machine(devices[0]).items() if name != "device"))
+    with warnings.catch_warnings(action="ignore", category=onepass.FallbackWarning):  # the reason is printed anyway
+        choices = [backends.choose(device) for device in devices]
+    for device, (name, reason) in zip(devices, choices, strict=True):
+        about = report.machine(device)["device"] if device.type in ("cuda", "cpu") else device.type
+        if device.type == "cuda":
+            about += f", {facts(device.index).arch}, {facts(device.index).units} units"
+        console.print(f"{device}: {about}" + (f" ({reason})" if name == "reference" else ""), markup=False)
+    table = Table("op", *map(str, devices), box=box.SIMPLE_HEAD, pad_edge=False)
+    for op in _OPS:
+        table.add_row(op, *(name for name, _ in choices))
+    console.print(table)
+
+
+@app.command()
+def bench(
+    ops: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(run.OPS)}; all by default.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="One or two shapes for each op.")] = False,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write the times here.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="With gemm: time every tile beside the planner's.")] = False,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
+) -> None:
+    """Check each op against float64, then time it beside PyTorch, installed peers and the floor."""
+    names = list(dict.fromkeys(run.ALIASES.get(name, name) for name in ops or run.OPS))
+    device = torch.device("cpu") if cpu else _devices()[0]
+    if unknown := [name for name in names if name not in run.OPS]:
+        raise typer.BadParameter(f"got {unknown[0]!r}; choose from {', '.join(run.OPS)}", param_hint="OPS")
+    if sweep and (names != ["gemm"] or device.type != "cuda"):
+        raise typer.BadParameter("it needs a GPU, and the op: onepass bench gemm --sweep", param_hint="--sweep")
+    if json is not None and not (json.parent.is_dir() and os.access(json.parent, os.W_OK)):
+        raise typer.BadParameter(f"{json.parent} must be a folder that can be written to", param_hint="--json")
+
+    cases = [case for name in names for case in (gemm.sweep if sweep else run.OPS[name])(device, quick)]
+    console, results = Console(highlight=False), []
+    console.print(", ".join(f"{name} {value}" for name, value in report.machine(device).items()), markup=False)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    # Redrawing on a timer would take the GIL in the middle of measurements.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=f"{case.work}, {case.shape}", completed=done, refresh=True)
+            results.append(run.measure(case, device, rounds=5 if quick else 15))
+            if json is not None:
+                report.save(json, device, results)
+
+    for table in [report.sweep_table(results)] if sweep else report.tables(results):
+        console.print(table)
+    if not sweep:
+        console.print("Each ratio is the other's time over onepass's: above 1, onepass is faster.")
+    for name, reason in {name: reason for result in results for name, reason in result.skipped.items()}.items():
+        console.print(f"{name} could not run some cases: {reason}", markup=False)
+    if not all(result.right for result in results):
+        console.print("[red]Some results were further from float64 than the contract allows, and were not timed.[/]")
+        raise typer.Exit(1)

@@ -1,0 +1,5 @@
+"""Products of 8-bit matrices, with the work around them fused in."""
+
+from onepass.gemm.ops import scaled_linear
+
+__all__ = ["scaled_linear"]

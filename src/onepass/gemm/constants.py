@@ -1,0 +1,4 @@
+"""Limits of the product."""
+
+MAX_INT32_TERMS = (2**31 - 1) // 128**2  # longer INT8 sums could overflow 32 bits, and move to 64
+MAX_SIZE = 2**31 - 2**16  # of M, N and K; rows and columns are numbered in 32 bits

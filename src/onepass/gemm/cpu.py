@@ -1,0 +1,180 @@
+"""The product on the CPU: Numba decodes panels and finishes them, and PyTorch's float32 product multiplies.
+
+Codes are exact in float32, and so is a sum of up to 1024 INT8 products. Panels keep the extra memory bounded.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from onepass.activation.constants import GATED, PLAIN
+from onepass.activation.cpu_math import activate
+from onepass.gemm.operands import gate_rows, residual_rows
+from onepass.quant.constants import FORMATS
+from onepass.quant.cpu_math import decode, encode_run, largest_magnitude, scale_at, scale_for
+from onepass.runtime import control, layout
+from onepass.runtime.cpu_compile import array, kernel
+from onepass.runtime.cpu_math import add_any_order, by_type, f32, inline, narrow, row, widen
+from onepass.runtime.cpu_threads import spread
+
+_PANEL = 1024
+_FEW_ROWS = 4  # up to here, decoding the weights again for each row beats writing them out as floats
+
+
+@by_type
+def _value(stored: Any, mantissa: Any, bias: Any) -> Any:
+    if stored in (types.int8, types.uint8):
+        return lambda stored, mantissa, bias: decode(stored, mantissa, bias)
+    return lambda stored, mantissa, bias: widen(stored)
+
+
+@kernel
+def gemm_decode(begin: int, end: int, codes: Any, panel: Any, stride: int, mantissa: int, bias: int) -> None:
+    for m in range(begin, end):
+        source, target = row(codes, m, stride, panel.shape[1]), panel[m]
+        for k in range(len(source)):
+            target[k] = _value(source[k], mantissa, bias)
+
+
+@kernel
+def gemm_matvec(begin: int, end: int, x: Any, codes: Any, part: Any, stride: int, mantissa: int, bias: int) -> None:
+    for n in range(begin, end):
+        source = row(codes, n, stride, x.shape[1])
+        for m in range(len(x)):
+            values, total = x[m], f32(0)
+            for k in range(len(source)):
+                total = add_any_order(total, values[k] * _value(source[k], mantissa, bias))
+            part[m, n] = total
+
+
+@kernel
+def gemm_accumulate(begin: int, end: int, part: Any, x_scales: Any, y_scales: Any, sums: Any, first: bool) -> None:
+    for m in range(begin, end):
+        source, target, factor = part[m], sums[m], x_scales[m]
+        for n in range(len(source)):
+            target[n] = (0.0 if first else target[n]) + source[n] * (factor * y_scales[n])
+
+
+@kernel
+def gemm_scales(
+    begin: int, end: int, scale: Any, out: Any, top: int, k: int, K: int, group_rows: int, group_cols: int
+) -> None:
+    for m in range(begin, end):
+        out[m] = scale_at(scale, top + m, k, K, group_rows, group_cols)
+
+
+@inline
+def _biased(sums: Any, bias: Any, start: int, values: Any) -> None:
+    for n in range(len(values)):
+        values[n] = sums[n]
+    if bias is not None:
+        mine = bias[start:]
+        for n in range(len(values)):
+            values[n] += f32(widen(mine[n]))
+
+
+@by_type
+def _emit(values: Any, target: Any, scales: Any, at: Any, format: Any) -> Any:
+    def plain(values: Any, target: Any, scales: Any, at: Any, format: Any) -> None:
+        for n in range(len(values)):
+            target[n] = narrow(values[n], target)
+
+    def quantised(values: Any, target: Any, scales: Any, at: Any, format: Any) -> None:
+        for start in range(0, len(values), 128):
+            strip = values[start : start + 128]
+            scales[at + start // 128] = scale = scale_for(largest_magnitude(strip), format[0])
+            encode_run(strip, scale, target[start:], format[0], format[1], format[2])
+
+    return plain if scales == types.none else quantised
+
+
+@kernel
+def gemm_finish(
+    begin: int, end: int, sums: Any, bias: Any, gate: Any, residual: Any, out: Any, out_scale: Any, top: int,
+    left: int, N: int, activation: int, gate_repeat: int, gate_stride: int, residual_stride: int, format: Any,
+) -> None:  # fmt: skip
+    """`sums` is (1, rows, columns) of one panel, or (2, ...) for the gate and up halves."""
+    width = sums.shape[2]
+    values, up = np.empty(width, np.float32), np.empty(width, np.float32)
+    for i in range(begin, end):
+        m = top + i
+        _biased(sums[0, i], bias, left, values)
+        activate(values, activation)
+        if len(sums) == 2:
+            _biased(sums[1, i], bias, N + left, up)
+            for n in range(width):
+                values[n] *= up[n]
+        if gate is not None:
+            factors = row(gate[left:], m // gate_repeat, gate_stride, width)
+            for n in range(width):
+                values[n] *= f32(widen(factors[n]))
+        if residual is not None:
+            terms = row(residual[left:], m, residual_stride, width)
+            for n in range(width):
+                values[n] += f32(widen(terms[n]))
+        _emit(values, row(out[left:], m, N, width), out_scale, m * ((N + 127) // 128) + left // 128, format)
+
+
+class _Operand:
+    def __init__(self, codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> None:
+        self.K = codes.shape[-1]
+        found, self.stride = layout.rows(codes, self.K)
+        self.codes, self.scale, self.group = array(found), array(layout.packed(scale)), group
+        self.format = FORMATS[codes.dtype].numbers[1:] if codes.dtype in FORMATS else (0, 0)
+
+    def panel(self, top: int, rows: int, k: int, depth: int) -> Any:
+        panel = np.empty((rows, depth), np.float32)
+        spread(gemm_decode, rows, depth, self.codes[top * self.stride + k :], panel, self.stride, *self.format)
+        return panel
+
+    def scales(self, top: int, rows: int, k: int) -> Any:
+        scales = np.ones(rows)
+        if self.scale is not None:
+            spread(gemm_scales, rows, 1, self.scale, scales, top, k, self.K, *self.group)
+        return scales
+
+
+def _sum_panel(a: _Operand, w: _Operand, top: int, left: int, sums: Any) -> None:
+    rows, cols = sums.shape
+    part, step = np.empty((rows, cols), np.float32), a.group[1] or w.group[1] or _PANEL
+    for k in range(0, a.K, step):
+        depth = min(step, a.K - k)
+        x = a.panel(top, rows, k, depth)
+        if rows <= _FEW_ROWS:
+            spread(gemm_matvec, cols, rows * depth, x, w.codes[left * w.stride + k :], part, w.stride, *w.format)
+        else:
+            y = w.panel(left, cols, k, depth)
+            control.note_kernel("torch.mm", "PyTorch's float32 product multiplies the decoded panels", {"K": depth})
+            torch.mm(torch.from_numpy(x), torch.from_numpy(y).T, out=torch.from_numpy(part))
+        spread(gemm_accumulate, rows, cols, part, a.scales(top, rows, k), w.scales(left, cols, k), sums, k == 0)
+
+
+def scaled_linear(
+    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
+    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+    fast: bool, output: Tensor, out_scale: Tensor | None,
+) -> None:  # fmt: skip
+    if output.numel() == 0:
+        return
+    N, raw = output.shape[-1], dtype == torch.int32
+    M, halves, name = output.numel() // N, 2 if activation in GATED else 1, GATED.get(activation or "", activation)
+    x, y = _Operand(a, None if raw else a_scale, a_group), _Operand(w, None if raw else w_scale, w_group)
+    (gate, gate_repeat, gate_stride), (residual, residual_stride) = gate_rows(gate, output), residual_rows(residual)
+    arrays = [array(tensor) for tensor in (layout.packed(bias), gate, residual, output, out_scale)]
+    options = PLAIN.index(name) if name else -1, gate_repeat, gate_stride, residual_stride
+    format = FORMATS[dtype].numbers if dtype in FORMATS else None
+    width = _PANEL * (64 if M <= _FEW_ROWS else 1)
+    for top in range(0, M, _PANEL):
+        for left in range(0, N, width):
+            rows, cols = min(_PANEL, M - top), min(width, N - left)
+            sums = (np.empty if x.K else np.zeros)((halves, rows, cols))
+            for half in range(halves):
+                _sum_panel(x, y, top, half * N + left, sums[half])
+            if raw:
+                arrays[3].reshape(M, N)[top : top + rows, left : left + cols] = sums[0]
+            else:
+                spread(gemm_finish, rows, 4 * cols, sums, *arrays, top, left, N, *options, format)

@@ -1,0 +1,63 @@
+"""Binding the Hopper kernel to a plan, and giving it TMA descriptors."""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from onepass.gemm.gpu.hopper import gemm_hopper
+from onepass.gemm.plan.hopper import schedule
+from onepass.gemm.plan.tiles import Plan
+from onepass.gemm.problem import Problem
+from onepass.runtime import device
+from onepass.runtime.launch import Launch
+
+_REGISTERS = {1: 128, 2: 168, 3: 128}  # at entry, for each thread: 65536 over the consumers and one more warpgroup
+
+
+class HopperLaunch(Launch):
+    """Called as the portable kernels' launches are."""
+
+    def __init__(
+        self, index: int, plan: Plan, problem: Problem, sizes: tuple[int, ...], strides: tuple[int, int], align: int
+    ) -> None:
+        (M, N, K, *_), tile, units = sizes, plan.tile, device.facts(index).units
+        work = schedule(tile, plan.splits, M, N, K, problem.halves, units)
+        if tile.paired_steps:
+            work = work._replace(steps=work.steps + work.steps % 2)
+        super().__init__(
+            gemm_hopper, index, (min(units, work.items),), plan.reason, *sizes, *work,
+            P=problem, ALIGN=align, T=tile, num_warps=4, maxnreg=_REGISTERS[tile.consumers],
+        )  # fmt: skip
+        self._swap, self._staged = tile.swap, tile.buffers > 0
+        a, w = ([M, K], [strides[0], 1]), ([N * problem.halves, K], [strides[1], 1])
+        x, y = (w, a) if tile.swap else (a, w)
+        self._geometry = (*x, [64, 128]), (*y, [tile.width, 128]), ([M, N], [N, 1], [64, tile.piece])
+        self._fields: dict[int, dict[str, Any]] = {}
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        a, w, *rest = tensors
+        super().__call__(*((w, a) if self._swap else (a, w)), rest[-2] if self._staged else None, *rest)
+
+    def _describe(self, position: int, tensor: Tensor) -> Any:
+        """A descriptor. After the first, its checks are skipped: they cost more than the launch."""
+        if position in self._fields:
+            made = object.__new__(TensorDescriptor)
+            made.__dict__.update(self._fields[position], base=tensor)
+            return made
+        shape, strides, block = self._geometry[position]
+        layout = gl.NVMMASharedLayout.get_default_for(block, getattr(gl, f"int{8 * tensor.element_size()}"))
+        made = TensorDescriptor(tensor, shape, strides, block, layout)
+        self._fields[position] = {**vars(made), "base": None}
+        return made
+
+    def _described(self, tensors: Any) -> list[Any]:
+        return [None if tensor is None else self._describe(i, tensor) for i, tensor in enumerate(tensors[:3])]
+
+    def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
+        return self._described(tensors) + addresses[3:]
+
+    def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
+        plain = super().operands(tensors)
+        return self._described((*tensors[:2], plain[2])) + plain[3:]

@@ -1,0 +1,125 @@
+"""The public product: checks and registration."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from onepass.activation.constants import GATED, PLAIN
+from onepass.gemm.constants import MAX_INT32_TERMS, MAX_SIZE
+from onepass.quant.constants import CODE_TYPES, STRIP, TENSOR, scale_shape
+from onepass.quant.quantized import Quantized, checked_group, unchecked
+from onepass.runtime import checks
+from onepass.runtime.operator import Operator
+
+_ACTIVATIONS = (None, *PLAIN, *GATED)
+_OUT_TYPES = (*checks.FLOATS, torch.int32)
+
+
+def _result_shape(a: Tensor, w: Tensor, activation: str | None) -> tuple[int, ...]:
+    return *a.shape[:-1], w.shape[0] // 2 if activation in GATED else w.shape[0]
+
+
+def _allocate(
+    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
+    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+    fast: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    shape = _result_shape(a, w, activation)
+    scale = w_scale.new_empty(scale_shape(shape, STRIP)) if dtype in CODE_TYPES else None
+    return a.new_empty(shape, dtype=dtype), scale
+
+
+_scaled_linear = Operator(
+    "scaled_linear(Tensor a, Tensor? a_scale, int[2] a_group, Tensor w, Tensor w_scale, int[2] w_group, Tensor? bias,"
+    " str? activation, Tensor? gate, Tensor? residual, ScalarType dtype, bool fast) -> (Tensor, Tensor?)",
+    "onepass.gemm",
+    _allocate,
+)
+
+
+def _check_operands(a: Tensor, w: Tensor) -> None:
+    if w.dim() != 2:
+        raise checks.ShapeError(f"w must have shape (N, K), got {tuple(w.shape)}")
+    if a.dim() == 0 or a.shape[-1] != w.shape[1]:
+        raise checks.ShapeError(f"a must have shape (..., {w.shape[1]}), to match the K of w, got {tuple(a.shape)}")
+    checks.same_device("w", w, "a", a)
+    if a.dtype in CODE_TYPES and (a.dtype == torch.int8) != (w.dtype == torch.int8):
+        raise checks.DtypeError(f"a and w must both be INT8 or both be FP8, got {a.dtype} and {w.dtype}")
+    for name, size in ("M", math.prod(a.shape[:-1])), ("N", w.shape[0]), ("K", w.shape[1]):
+        if size > MAX_SIZE:
+            raise checks.ShapeError(f"{name} must be at most {MAX_SIZE}, got {size}")
+
+
+def _check_gate(gate: Tensor, shape: tuple[int, ...], a: Tensor) -> None:
+    checks.tensor("gate", gate)
+    checks.same_device("gate", gate, "a", a)
+    fits = 1 <= gate.dim() <= len(shape) and gate.shape[-1] == shape[-1]
+    if not (fits and all(have in (1, need) for have, need in zip(gate.shape, shape[-gate.dim() :], strict=True))):
+        raise checks.ShapeError(f"gate must end in {shape[-1]} and broadcast to {shape}, got {tuple(gate.shape)}")
+
+
+def _check_raw_sums(a: Tensor, blocked: bool, extras: dict[str, object]) -> None:
+    if a.dtype != torch.int8:
+        raise checks.DtypeError(f"out_dtype=torch.int32 needs INT8 operands, got {a.dtype}")
+    if blocked:
+        raise ValueError("out_dtype=torch.int32 needs scales per tensor or per row, got scales in blocks")
+    for name, value in extras.items():
+        if value is not None:
+            raise ValueError(f"{name} must be None with out_dtype=torch.int32, which gives the raw sums")
+    if a.shape[-1] > MAX_INT32_TERMS:
+        raise ValueError(f"out_dtype=torch.int32 needs K <= {MAX_INT32_TERMS} or it could overflow, got {a.shape[-1]}")
+
+
+def scaled_linear(
+    a: Quantized | Tensor,
+    w: Quantized,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    quantize_to: torch.dtype | None = None,
+    accumulate: str = "precise",
+) -> Tensor | Quantized:
+    """`residual + activation(a @ w.T + bias) * gate` for `a` (..., K) and `w` (N, K). Not differentiable.
+
+    `a` is Quantized, or a 16-bit tensor. "geglu" and "swiglu" read `w` as gate rows, then up rows, and halve N.
+    `out_dtype` defaults to `a.dtype`; torch.int32 gives INT8's raw sums. `quantize_to` gives a Quantized with (1, 128)
+    blocks. `accumulate="fast"` lets FP8 sums stay in the matrix unit's short accumulator, where it has one.
+    """
+    w_group = checked_group("w", w)
+    if isinstance(a, Quantized):
+        codes, a_scale, a_group = a.codes, a.scale, checked_group("a", a)
+    elif isinstance(a, Tensor) and a.dtype not in (torch.bfloat16, torch.float16):
+        raise checks.DtypeError(f"a must be a Quantized or a bfloat16 or float16 tensor, got a {a.dtype} tensor")
+    else:
+        checks.tensor("a", a)
+        codes, a_scale, a_group = a, None, TENSOR
+    _check_operands(codes, w.codes)
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
+    if activation in GATED and w.shape[0] % 2:
+        raise checks.ShapeError(f"w must have an even number of rows for {activation}, got {w.shape[0]}")
+    if accumulate not in ("precise", "fast"):
+        raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
+    if bias is not None:
+        checks.companion("bias", bias, checks.FLOATS, (w.shape[0],), "a", codes)
+    if gate is not None:
+        _check_gate(gate, _result_shape(codes, w.codes, activation), codes)
+    if residual is not None:
+        checks.companion("residual", residual, checks.FLOATS, _result_shape(codes, w.codes, activation), "a", codes)
+    out_dtype = a.dtype if out_dtype is None else out_dtype
+    checks.dtype("out_dtype", out_dtype, _OUT_TYPES)
+    if out_dtype == torch.int32:
+        extras = dict(bias=bias, activation=activation, gate=gate, residual=residual, quantize_to=quantize_to)
+        _check_raw_sums(codes, bool(a_group[1] or w_group[1]), dict(extras))
+    if quantize_to is not None:
+        checks.dtype("quantize_to", quantize_to, CODE_TYPES)
+    result, scale = _scaled_linear(
+        codes, a_scale, a_group, w.codes, w.scale, w_group, bias, activation, gate, residual,
+        out_dtype if quantize_to is None else quantize_to, accumulate == "fast",
+    )  # fmt: skip
+    return result if quantize_to is None else unchecked(result, scale, STRIP, out_dtype)

@@ -1,0 +1,47 @@
+"""The scaled product in plain PyTorch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from onepass.activation.constants import GATED
+from onepass.activation.reference import activate
+from onepass.quant.constants import FORMATS, STRIP
+from onepass.quant.reference import quantize, spread
+
+
+def _operand(codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> tuple[Tensor, Tensor | float]:
+    """A float32 matrix, and the column of scales that is still to be applied to it."""
+    values = codes.float()
+    if scale is not None and group[1]:
+        values, scale = values * spread(scale, codes.shape, group), None
+    return values.reshape(math.prod(codes.shape[:-1]), codes.shape[-1]), 1.0 if scale is None else scale.reshape(-1, 1)
+
+
+def scaled_linear(
+    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
+    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+    fast: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    (x, x_scale), (y, y_scale) = _operand(a, a_scale, a_group), _operand(w, w_scale, w_group)
+    if a.dtype == torch.int8 and not (a_group[1] or w_group[1]):  # float32 holds a sum of 1024 products exactly
+        sums = sum((p @ q.T).long() for p, q in zip(x.split(1024, 1), y.split(1024, 1), strict=True))
+    else:
+        sums = x @ y.T
+    shape = (*a.shape[:-1], len(w))
+    if dtype == torch.int32:
+        return torch.as_tensor(sums).int().reshape(shape), None
+    z = (sums * (x_scale * (y_scale.T if isinstance(y_scale, Tensor) else y_scale))).reshape(shape)
+    if bias is not None:
+        z = z + bias.float()
+    if activation in GATED:
+        z = activate(z[..., : len(w) // 2], GATED[activation]) * z[..., len(w) // 2 :]
+    else:
+        z = activate(z, activation)
+    if gate is not None:
+        z = z * gate.float()
+    if residual is not None:
+        z = z + residual.float()
+    return quantize(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)

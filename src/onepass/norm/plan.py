@@ -1,0 +1,67 @@
+"""Launch configurations for the norm kernels, from sizes and device facts alone."""
+
+from dataclasses import dataclass
+
+from onepass.runtime.device import Device
+from onepass.runtime.layout import cdiv, next_power_of_2
+from onepass.runtime.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A program holds `rows` rows, each as `chunks` pieces of `block` columns; with no chunks it streams them.
+
+    Chunks let a width such as 3072 or 5120 fill its registers, where one power of two would leave up to half idle.
+    """
+
+    rows: int
+    block: int
+    chunks: int
+    warps: int
+    reason: str
+    programs: int = 0  # backward: how many programs share the rows
+    stages: int = 1  # backward: how many steps ahead it loads
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "BLOCK": self.block, "CHUNKS": self.chunks, "num_warps": self.warps}
+
+
+def _cut(N: int, vector: int, chunks: int, max_threads: int) -> tuple[int, int, int]:
+    """Threads for a row, block and chunks: the fewest threads that hold it in at most `chunks` vectors each."""
+    threads = min(next_power_of_2(cdiv(N, vector * chunks)), max_threads)
+    threads = max(threads, min(8, next_power_of_2(cdiv(N, vector))))  # 8 threads read a whole 128-byte line
+    return threads, threads * vector, cdiv(N, threads * vector)
+
+
+def forward(N: int, itemsize: int, gpu: Device) -> Plan:
+    """The number of rows plays no part, so a row's result cannot depend on the size of its batch."""
+    vector = 16 // itemsize
+    if N * max(itemsize, 4) > 128 * 1024:  # half of a multiprocessor's registers
+        return Plan(1, 4096, 0, 512 // gpu.warp, "the row does not fit in registers, so it is streamed")
+    threads, block, chunks = _cut(N, vector, 32 // vector if itemsize < 8 else 8, 1024)
+    total = max(threads, 128)
+    rows = total // threads * (2 if chunks == 1 else 1)
+    return Plan(rows, block, chunks, total // gpu.warp, "each row is read once and held in registers")
+
+
+def backward(M: int, N: int, itemsize: int, gpu: Device) -> Plan:
+    """With `block * chunks < N`, programs take strips of columns, and an earlier kernel sums each row."""
+    vector = 16 // itemsize
+    if N * max(itemsize, 4) > 32 * 1024:  # five values a column are live: two sums, the weight, and two of the row
+        block = 256 * vector
+        programs = min(M, cdiv(4 * gpu.units, cdiv(N, block)))
+        return Plan(1, block, 1, 256 // gpu.warp, "the row does not fit in registers, so it is read twice", programs)
+    threads, block, chunks = _cut(N, vector, 16 // vector if itemsize < 8 else 4, 512)
+    total = max(threads, 256)
+    rows = total // threads * (2 if chunks == 1 else 1)
+    programs = min(cdiv(M, rows), gpu.units * 512 // total)
+    reason = "resident programs walk the rows and keep the weight gradients in registers"
+    return Plan(rows, block, chunks, total // gpu.warp, reason, programs, 3 if gpu.sm >= 90 else 1)
+
+
+def parameter_grads(N: int) -> Tiling:
+    """The tile of the kernel that adds up the backward programs' parts."""
+    if N > 16384:
+        return Tiling(8, 256, 4, "few parts, many columns")
+    return Tiling(512, 16, 8, "narrow strips, so that all parts load at once")

@@ -1,0 +1,75 @@
+"""Encoding to and decoding from 8 bits as scalar Numba functions, for any kernel to call. FP8 codes travel as uint8."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from onepass.quant.constants import LEAST_SCALE, NAN_CODE
+from onepass.runtime.cpu_math import (
+    bits_of,
+    by_type,
+    f32,
+    float_of,
+    i32,
+    inline,
+    round_to_small_float,
+    small_float_value,
+    widen,
+)
+
+
+@inline
+def largest_magnitude(values: Any) -> Any:
+    """As the bits of a float32. Those sort like the floats, with NaN on top."""
+    amax = i32(0)
+    for i in range(len(values)):
+        amax = max(amax, i32(bits_of(f32(widen(values[i]))) & 0x7FFFFFFF))
+    return amax
+
+
+@inline
+def scale_for(amax_bits: Any, largest: float) -> Any:
+    if amax_bits >= 0x7F800000:
+        return f32(np.nan)
+    return max(float_of(i32(amax_bits)) / f32(largest), f32(LEAST_SCALE))
+
+
+@by_type
+def _encode(x: Any, into: Any, largest: Any, mantissa: Any, bias: Any) -> Any:
+    """The nearest code to float32 `x`, ties to even, saturating, as array `into` stores it."""
+
+    def integer(x: Any, into: Any, largest: Any, mantissa: Any, bias: Any) -> Any:
+        clamped = min(max(x, f32(-127)), f32(127)) if x == x else f32(0)
+        return np.int8(bits_of(clamped + f32(12582912)))  # 1.5 * 2**23 has an ulp of 1
+
+    def floating(x: Any, into: Any, largest: Any, mantissa: Any, bias: Any) -> Any:
+        code = round_to_small_float(min(abs(x), f32(largest)), mantissa, bias) | bits_of(x) >> 24 & 0x80
+        return np.uint8(code if x == x else NAN_CODE)
+
+    return integer if into.dtype == types.int8 else floating
+
+
+@by_type
+def decode(code: Any, mantissa: Any, bias: Any) -> Any:
+    def floating(code: Any, mantissa: Any, bias: Any) -> Any:
+        size = i32(code & 0x7F)
+        value = small_float_value(size, mantissa, bias)
+        if size >= i32(0x7F if mantissa == 3 else 0x7C):  # e4m3fn has no infinity, and one NaN
+            value = f32(np.inf) if size == 0x7C else f32(np.nan)
+        return -value if code & 0x80 else value
+
+    return (lambda code, mantissa, bias: f32(code)) if code == types.int8 else floating
+
+
+@inline
+def encode_run(source: Any, scale: Any, target: Any, largest: float, mantissa: int, bias: int) -> None:
+    for i in range(len(source)):
+        target[i] = _encode(f32(widen(source[i])) / scale, target, largest, mantissa, bias)
+
+
+@inline
+def scale_at(scale: Any, m: int, n: int, N: int, group_rows: int, group_cols: int) -> Any:
+    if group_cols:
+        return scale[m // group_rows * ((N + group_cols - 1) // group_cols) + n // group_cols]
+    return scale[m * group_rows]

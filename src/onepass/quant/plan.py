@@ -1,0 +1,44 @@
+"""Launch configurations for the conversion kernels."""
+
+from collections.abc import Sequence
+
+from onepass.runtime.device import Device
+from onepass.runtime.layout import next_power_of_2
+from onepass.runtime.tiling import Tiling, elementwise
+
+_LONGEST_HELD_ROW = 32768  # 32 values for each of 1024 threads
+
+
+def native_encode(gpu: Device) -> bool:
+    """Whether Triton's cast to FP8 is known to round correctly. On sm_80 and sm_89 it truncates to float16 first."""
+    return gpu.sm >= 90
+
+
+def native_decode(gpu: Device) -> bool:
+    return gpu.sm >= 89
+
+
+def convert(M: int, N: int, group: Sequence[int], encoding: bool, gpu: Device) -> Tiling:
+    """For known scales. A tile never spans two columns of scales."""
+    if group[1]:
+        return Tiling(16 * gpu.warp // 32, group[1], 4, "one column of scales to a tile")
+    return elementwise(M, N, 16 if encoding else 8, gpu)
+
+
+def measure_and_encode(N: int, group: Sequence[int], gpu: Device) -> Tiling | None:
+    """A tile that holds whole groups, so that the input is read once; None if a group is too large for that."""
+    if group[0] == 0 or (group[1] == 0 and N > _LONGEST_HELD_ROW):
+        return None
+    reason = "each group is read once and held in registers"
+    if group[0] > 1:
+        return Tiling(group[0], group[1], 512 // gpu.warp, reason)
+    block = group[1] or max(16, next_power_of_2(N))
+    threads = max(128, block // 32)
+    return Tiling(max(1, 2048 // block), block, threads // gpu.warp, reason)
+
+
+def measure(M: int, N: int, per_row: bool, gpu: Device) -> Tiling:
+    """For the first of two reads. Large tiles leave few partial maxima to combine."""
+    if per_row:
+        return Tiling(1, 8192, 4, "the row does not fit in registers, so it is read twice")
+    return elementwise(M, N, 64, gpu)

@@ -1,0 +1,83 @@
+"""The container for codes and their scales."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from onepass.quant.constants import CODE_TYPES, Per, group_of, scale_shape
+from onepass.runtime import checks
+
+
+class Quantized:
+    """8-bit `codes` that stand for `codes * scale`.
+
+    `per` says which values share a scale: "tensor", "row", or a block of (1, 128) or (128, 128); leading dimensions
+    count as rows. `scale` is float32, of shape (), (..., 1) or (row blocks, column blocks). `dtype` is what the values
+    were made from, and what they come back as by default.
+    """
+
+    __module__ = "onepass"  # what pickles record; this file may move
+
+    def __init__(self, codes: Tensor, scale: Tensor, per: Per, *, dtype: torch.dtype = torch.bfloat16) -> None:
+        checks.dtype("dtype", dtype, checks.FLOATS)
+        self.codes, self.scale, self.dtype = codes, scale, dtype
+        self.per: Per = per if isinstance(per, str) else group_of(per)
+        checked_group("", self)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.codes.dtype}, shape={tuple(self.shape)}, per={self.per!r}, dtype={self.dtype})"
+
+
+def checked_group(name: str, value: Any) -> tuple[int, int]:
+    """The group of a Quantized argument. Its fields can be assigned to, so each use checks them again."""
+    if not isinstance(value, Quantized):
+        raise TypeError(f"{name} must be a Quantized, as onepass.quantize returns, got {type(value).__name__}")
+    prefix, group = name and name + ".", group_of(value.per)
+    checks.tensor(prefix + "codes", value.codes, CODE_TYPES)
+    shape = scale_shape(value.codes.shape, group)
+    checks.companion(prefix + "scale", value.scale, (torch.float32,), shape, prefix + "codes", value.codes)
+    return group
+
+
+def unchecked(codes: Tensor, scale: Tensor, per: Per, dtype: torch.dtype) -> Quantized:
+    """For results that are right by construction, and for pytrees, whose leaves need not be tensors."""
+    made = object.__new__(Quantized)
+    made.codes, made.scale, made.per, made.dtype = codes, scale, per, dtype
+    return made
+
+
+def _context(q: Quantized) -> str:
+    per = q.per if isinstance(q.per, str) else f"{q.per[0]}x{q.per[1]}"
+    return f"{per} {_DTYPE_NAMES[q.dtype]}"
+
+
+def _unflatten(leaves: Iterable[Any], context: str) -> Quantized:
+    (codes, scale), (per, dtype) = leaves, context.split()
+    return unchecked(codes, scale, _BLOCKS.get(per, per), getattr(torch, dtype))
+
+
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in checks.FLOATS}
+_BLOCKS: dict[str, Per] = {"1x128": (1, 128), "128x128": (128, 128)}
+
+_pytree.register_pytree_node(
+    Quantized,
+    lambda q: ([q.codes, q.scale], _context(q)),
+    _unflatten,
+    serialized_type_name="onepass.Quantized",
+    flatten_with_keys_fn=lambda q: (
+        [(_pytree.GetAttrKey("codes"), q.codes), (_pytree.GetAttrKey("scale"), q.scale)],
+        _context(q),
+    ),
+)
+torch.serialization.add_safe_globals([Quantized])

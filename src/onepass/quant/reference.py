@@ -1,0 +1,48 @@
+"""Quantisation in plain PyTorch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onepass.quant.constants import FORMATS, LEAST_SCALE, scale_shape
+from onepass.runtime.layout import compute_type
+
+
+def spread(scale: Tensor, shape: torch.Size, group: Sequence[int]) -> Tensor:
+    """`scale` in a shape that broadcasts against the values."""
+    if group[1] == 0:
+        return scale
+    scale = scale.repeat_interleave(group[0], 0).repeat_interleave(group[1], 1)
+    return scale[: math.prod(shape[:-1]), : shape[-1]].reshape(shape)
+
+
+def _largest_magnitudes(x: Tensor, group: Sequence[int]) -> Tensor:
+    shape = scale_shape(x.shape, group)
+    if x.numel() == 0:
+        return x.new_zeros(shape)
+    if group[1] == 0:
+        return x.abs().amax(-1, keepdim=True) if group[0] else x.abs().amax()
+    rows = x.abs().reshape(-1, x.shape[-1])
+    padded = F.pad(rows, (0, -rows.shape[1] % group[1], 0, -rows.shape[0] % group[0]))
+    return padded.reshape(shape[0], group[0], shape[1], group[1]).amax((1, 3))
+
+
+def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int]) -> tuple[Tensor, Tensor]:
+    amax = _largest_magnitudes(input.float(), group)
+    # A tensor divisor, because on a GPU PyTorch divides by a Python number by multiplying with its reciprocal.
+    scale = (amax / torch.full_like(amax, FORMATS[dtype].largest)).clamp(min=LEAST_SCALE)
+    scale = torch.where(amax.isfinite(), scale, torch.nan)
+    return encode(input, scale, dtype, group), scale
+
+
+def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int]) -> Tensor:
+    largest = FORMATS[dtype].largest
+    x = (input.float() / spread(scale, input.shape, group)).clamp(-largest, largest)
+    return (x.round().nan_to_num(0.0) if dtype == torch.int8 else torch.where(x.isnan(), torch.nan, x)).to(dtype)
+
+
+def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int]) -> Tensor:
+    return (codes.to(compute_type(dtype)) * spread(scale, codes.shape, group)).to(dtype)

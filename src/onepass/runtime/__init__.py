@@ -1,0 +1,1 @@
+"""What every family shares: device facts, backend choice, operator registration and launching. Private."""

@@ -1,0 +1,67 @@
+"""Argument checks. Each message names the argument, what came and what would do."""
+
+import numbers
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class ShapeError(ValueError, RuntimeError):
+    """A wrong shape or device. PyTorch raises RuntimeError for these, so handlers written for it keep working."""
+
+
+class DtypeError(TypeError, RuntimeError):
+    """A wrong dtype; a RuntimeError too, for the same reason."""
+
+
+def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
+    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def dtype(name: str, value: Any, allowed: tuple[torch.dtype, ...]) -> None:
+    if value not in allowed:
+        raise DtypeError(f"{name} must be {_listed(allowed)}, got {value!r}")
+
+
+def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise DtypeError(f"{name} must have dtype {_listed(dtypes)}, got {value.dtype}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
+
+
+def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if value.device != other.device:
+        raise ShapeError(f"{name} must be on the device of {other_name}, {other.device}, got {value.device}")
+
+
+def companion(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], main_name: str, main: torch.Tensor
+) -> None:
+    """A tensor of a known shape, on the device of the call's main tensor."""
+    tensor(name, value, dtypes)
+    if value.shape != shape:
+        raise ShapeError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+    same_device(name, value, main_name, main)
+
+
+def count(name: str, value: Any, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not 0 <= int(value) <= most:
+        raise ValueError(f"{name} must be from 0 to {most}, got {value}")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
+            raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+        value = float(value)
+    if not value >= 0:
+        raise ValueError(f"{name} must be zero or positive, got {value}")
+    return value

@@ -1,0 +1,101 @@
+"""Launching Triton kernels with as little host time as Triton allows."""
+
+from dataclasses import is_dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from onepass.runtime import control, device
+
+# Wraps a function from sizes to Launch objects, so that planning is paid for once for each shape.
+prepared = lru_cache(maxsize=1024)
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class _Fields:
+    """A dataclass as a compile-time constant. Triton wants fields wrapped, and builds names and keys from the repr."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __getattr__(self, name: str) -> Any:
+        field = getattr(object.__getattribute__(self, "_value"), name)
+        if field is None or type(field) is bool:
+            return field
+        return triton.language.constexpr(_Fields(field) if is_dataclass(field) else field)
+
+    def __repr__(self) -> str:
+        return "_".join(str(getattr(field, "name", field)) for field in vars(self._value).values())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fields) and self._value == other._value
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+
+class Launch:
+    """A kernel bound to its device, its grid and every argument but the tensors, which its signature lists first.
+
+    The first call for each set of dtypes and alignments goes through Triton's own dispatch. Later ones hand bare
+    addresses to the compiled kernel's launcher. Kernels see FP8 tensors as uint8, because Triton refuses the FP8 types
+    on chips that lack them. Every kernel must call `gpu_math.begin()` before it touches memory.
+    """
+
+    def __init__(
+        self, kernel: Any, index: int, grid: tuple[int, ...], reason: str, *scalars: Any, **constants: Any
+    ) -> None:
+        gpu = device.facts(index)
+        self.kernel, self.index, self.reason, self.scalars, self.constants = kernel, index, reason, scalars, constants
+        self.grid = (*grid, 1, 1)[:3]
+        # No contraction: an FMA is where a kernel writes one, so all variants of a kernel round alike.
+        self.options: dict[str, Any] = {"enable_fp_fusion": False, **({"launch_pdl": True} if gpu.sm >= 90 else {})}
+        for name, value in constants.items():
+            if name != "maxnreg" or gpu.sm:  # only NVIDIA's compiler takes a limit on registers
+                self.options[name] = _Fields(value) if is_dataclass(value) and gpu.arch != "interpreter" else value
+        self._trailing = (*scalars, *(constants[name] for name in kernel.arg_names if name in constants))
+        self._amd = gpu.amd
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if control.current.get() is not None:
+            control.note_kernel(self.kernel.__name__, self.reason, {"grid": self.grid, **self.constants})
+        addresses: list[Any] = []
+        key: list[Any] = []  # all that Triton specialises on, and the constructor has not fixed
+        for tensor in tensors:
+            if tensor is None:
+                addresses.append(None)
+                key.append(None)
+            else:
+                address = tensor.data_ptr()
+                addresses.append(address)
+                key += tensor.dtype, not address & 15
+                if self._amd:
+                    key.append(tensor.untyped_storage().nbytes() < 2**31)
+        self._start(tuple(key), addresses, tensors)
+
+    def _start(self, key: tuple[Any, ...], addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> None:
+        compiled = self._compiled.get(key)
+        if compiled is not None and torch._C._cuda_getDevice() == self.index:
+            stream = torch._C._cuda_getCurrentRawStream(self.index)
+            compiled.run(
+                *self.grid, stream, compiled.function, compiled.packed_metadata, None, None, None,
+                *self.arguments(addresses, tensors), *self._trailing,
+            )  # fmt: skip
+            return
+        with torch.cuda.device(self.index):  # does nothing for -1
+            compiled = self.kernel[self.grid](*self.operands(tensors), *self.scalars, **self.options)
+        if not triton.knobs.runtime.interpret:
+            self._compiled[key] = compiled
+
+    def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
+        """The tensors as the compiled kernel's launcher should see them."""
+        return addresses
+
+    def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
+        """The tensors as Triton's dispatch should see them."""
+        return [t.detach().view(torch.uint8) if t is not None and t.dtype in _FP8 else t for t in tensors]

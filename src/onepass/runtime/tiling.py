@@ -1,0 +1,37 @@
+"""The plan that elementwise kernels share: which tile of a matrix one program gets."""
+
+from dataclasses import dataclass
+
+from onepass.runtime.device import Device
+from onepass.runtime.layout import alignment, cdiv, next_power_of_2
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    block: int
+    warps: int
+    reason: str
+
+    def programs(self, M: int, N: int) -> int:
+        return cdiv(M, self.rows) * cdiv(N, self.block)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "BLOCK": self.block, "num_warps": self.warps}
+
+
+def row_alignment(M: int, N: int, *strides: int) -> int:
+    """The ALIGN constant of a tiled kernel. A single row needs none, which spares a compilation for each length."""
+    return alignment(N, *strides) if M > 1 else 1
+
+
+def elementwise(M: int, N: int, per_thread: int, gpu: Device) -> Tiling:
+    """Tiles of four warps with `per_thread` elements for each thread. A dense tensor comes as one long row."""
+    size = 4 * gpu.warp * per_thread
+    if M == 1:
+        return Tiling(1, size, 4, "dense memory, read as one row")
+    block = min(size, max(16, next_power_of_2(N)))
+    while block > 128 and cdiv(N, block) * block > 1.15 * N:  # the last tile of each row would be too empty
+        block //= 2
+    return Tiling(size // block, block, 4, "rows, read in place")

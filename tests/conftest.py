@@ -1,0 +1,74 @@
+"""With a GPU, the Triton backend is tested on it; without one, in Triton's interpreter."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+TRITON = importlib.util.find_spec("triton") is not None
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    if TRITON:
+        import interpreter
+
+        interpreter.repair()
+
+import onepass  # noqa: E402
+
+
+@dataclass(frozen=True)
+class Place:
+    backend: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
+    def __call__(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    def randn(self, *shape, dtype=torch.float32):
+        return self(torch.randn(shape, dtype=torch.float64), dtype)
+
+
+def _enter(name):
+    if name == "triton" and not TRITON:
+        pytest.skip("Triton is not installed")
+    with onepass.backend(name):
+        yield Place(name, "cuda" if GPU and name != "numba" else "cpu")
+
+
+@pytest.fixture(params=["triton", "numba", "reference"])
+def on(request):
+    """Forces each backend in turn, and puts values on its device."""
+    yield from _enter(request.param)
+
+
+@pytest.fixture(params=["triton", "numba"])
+def on_kernels(request):
+    yield from _enter(request.param)
+
+
+@pytest.fixture(params=["triton"])
+def on_triton(request):
+    yield from _enter(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    onepass.runtime.backends.warn_once.cache_clear()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("huge"):
+            item.add_marker(pytest.mark.xdist_group("huge"))  # one at a time
+            if not GPU or torch.cuda.get_device_properties(0).total_memory < 40 << 30:
+                item.add_marker(pytest.mark.skip(reason="needs a GPU with 40 GiB"))
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

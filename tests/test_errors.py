@@ -1,0 +1,100 @@
+"""Bad input is refused before any launch, by a message that names the argument, what came and what would do."""
+
+import math
+
+import pytest
+import torch
+from torch import ones
+
+import onepass
+from onepass import Quantized, ball_pool, dequantize, layer_norm, quantize, scaled_linear
+from onepass.norm import solve
+
+X, CLOUD, BUFFER = ones(2, 4), ones(1, 5, 3), ones(9)
+FP8, INT8 = torch.float8_e4m3fn, torch.int8
+
+
+def q(*shape, dtype=FP8):
+    return Quantized(ones(shape).to(dtype), ones(()), "tensor")
+
+
+def with_scale(operand, scale):
+    operand.scale = scale
+    return operand
+
+
+BAD = [
+    (lambda: layer_norm([1.0], 1), TypeError, "input must be a tensor, got list"),
+    (lambda: layer_norm(X.long(), 4), TypeError, "input must have dtype float32 or .*, got torch.int64"),
+    (lambda: layer_norm(X.to_sparse(), 4), TypeError, "input must be a dense tensor"),
+    (lambda: layer_norm(X, 3), ValueError, r"normalized_shape .* \(2, 4\), got \(3,\)"),
+    (lambda: layer_norm(X, ()), RuntimeError, "normalized_shape must be one or more"),
+    (lambda: layer_norm(X, (1, 2, 4)), ValueError, "normalized_shape"),
+    (lambda: layer_norm(X, ones(4)), TypeError, "normalized_shape must be an int or a tuple"),
+    (lambda: layer_norm(ones(1).expand(2**29 + 1), 2**29 + 1), ValueError, "at most 536870912"),
+    (lambda: layer_norm(X, 4, ones(3)), ValueError, r"weight must have shape \(4,\), got \(3,\)"),
+    (lambda: layer_norm(X, 4, ones(4).double()), TypeError, "weight must have dtype float32, got torch.float64"),
+    (lambda: layer_norm(X, 4, None, ones(4, device="meta")), ValueError, "bias must be on the device of input, cpu"),
+    (lambda: layer_norm(X, 4, eps=-1e-5), ValueError, "eps must be zero or positive, got -1e-05"),
+    (lambda: layer_norm(X, 4, eps=math.nan), ValueError, "eps must be zero or positive, got nan"),
+    (lambda: layer_norm(X, 4, eps="1e-5"), TypeError, "eps must be a Python number, got str"),
+    (lambda: solve(X, ones(4), ones(4), ones(7), 2, 4, 0.0), ValueError, "output must be contiguous and hold 8"),
+    (lambda: solve(X.half(), ones(4), ones(4), X, 2, 4, 0.0), TypeError, "input must have dtype float32"),
+    (lambda: solve(0, ones(4), ones(4), X, 2, 4, 0.0), ValueError, "input must be the address .* got 0"),
+    (lambda: solve(X, 1.5, ones(4), X, 2, 4, 0.0), TypeError, "gamma must be a float32 tensor or an address"),
+    (lambda: solve(X, ones(4), ones(4), X, -2, 4, 0.0), ValueError, "M must be from 0"),
+    (lambda: solve(X, ones(4), ones(4), X, 2, 4.0, 0.0), TypeError, "N must be an int, got float"),
+    (lambda: solve(BUFFER[:8], ones(4), ones(4), BUFFER[1:], 2, 4, 0.0), ValueError, "overlaps"),
+    (lambda: onepass.gelu_tanh(X.int()), TypeError, "input must have dtype"),
+    (lambda: quantize(X, torch.uint8), TypeError, "dtype must be float8_e4m3fn or float8_e5m2 or int8, got torch.uint8"),
+    (lambda: quantize(X, per="column"), ValueError, "per must be .* got 'column'"),
+    (lambda: quantize(X, per=(1, 64)), ValueError, r"per must be .* got \(1, 64\)"),
+    (lambda: quantize(ones(())), ValueError, 'per must be "tensor"'),
+    (lambda: quantize(X, scale=ones(2)), ValueError, r"scale must have shape \(2, 1\), got \(2,\)"),
+    (lambda: quantize(X, per="tensor", scale=ones(()).half()), TypeError, "scale must have dtype float32"),
+    (lambda: quantize(X, scale=0), ValueError, "scale must be a positive number"),
+    (lambda: quantize(X, scale=math.inf), ValueError, "scale must be a positive number"),
+    (lambda: Quantized(X, ones(()), "tensor"), TypeError, "codes must have dtype"),
+    (lambda: Quantized(X.to(FP8), ones(2, 1), (128, 128)), ValueError, r"scale must have shape \(1, 1\)"),
+    (lambda: dequantize(X), TypeError, "q must be a Quantized"),
+    (lambda: dequantize(q(2, 4), INT8), TypeError, "dtype must be float32"),
+    (lambda: dequantize(with_scale(q(2, 4), ones(3))), ValueError, r"q.scale must have shape \(\)"),
+    (lambda: scaled_linear(X, q(3, 4)), TypeError, "a must be a Quantized or a bfloat16 or float16 tensor"),
+    (lambda: scaled_linear(q(2, 4), X), TypeError, "w must be a Quantized"),
+    (lambda: scaled_linear(q(2, 4), q(3, 5)), ValueError, r"a must have shape \(..., 5\).* got \(2, 4\)"),
+    (lambda: scaled_linear(q(2, 4), q(1, 3, 4)), ValueError, r"w must have shape \(N, K\)"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4, dtype=INT8)), TypeError, "both be INT8 or both be FP8"),
+    (lambda: scaled_linear(q(2, 4), with_scale(q(3, 4), ones(3))), ValueError, "w.scale must have shape"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), ones(4)), ValueError, r"bias must have shape \(3,\)"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), activation="relu"), ValueError, "activation must be one of"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), activation="swiglu"), ValueError, "even number of rows"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), gate=ones(3, 3)), ValueError, "gate must end in 3 and broadcast"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), residual=ones(3)), ValueError, r"residual must have shape \(2, 3\)"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), out_dtype=torch.int32), TypeError, "needs INT8 operands"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), out_dtype=FP8), TypeError, "out_dtype must be"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), quantize_to=torch.half), TypeError, "quantize_to must be"),
+    (lambda: scaled_linear(q(2, 4), q(3, 4), accumulate="exact"), ValueError, "accumulate must be"),
+    (lambda: scaled_linear(*[q(4, 4, dtype=INT8)] * 2, ones(4), out_dtype=torch.int32), ValueError, "bias must be None"),
+    (lambda: ball_pool(CLOUD, CLOUD, CLOUD, -1), ValueError, "radius must be zero or positive, got -1"),
+    (lambda: ball_pool(CLOUD, CLOUD, CLOUD, math.nan), ValueError, "radius must be zero or positive, got nan"),
+    (lambda: ball_pool(CLOUD[0], CLOUD, CLOUD, 1), ValueError, r"points must have shape \(B, P, 3\), got \(5, 3\)"),
+    (lambda: ball_pool(CLOUD, ones(2, 5, 3), CLOUD, 1), ValueError, r"queries must have shape \(1, Q, 3\)"),
+    (lambda: ball_pool(CLOUD, CLOUD, ones(1, 3, 5), 1), ValueError, r"features must have shape \(1, 5, C\)"),
+    (lambda: ball_pool(CLOUD, CLOUD.double(), CLOUD, 1), TypeError, "queries must have dtype float32"),
+    (lambda: ball_pool(CLOUD.half(), CLOUD.half(), CLOUD, 1), TypeError, "points must have dtype float32 or float64"),
+    (lambda: ball_pool(CLOUD, CLOUD, CLOUD.to("meta"), 1), ValueError, "features must be on the device of points"),
+    (lambda: ball_pool(CLOUD, CLOUD[:, :1].expand(1, 2**31, 3), CLOUD, 1), ValueError, "at most 1073741824 queries"),
+    (lambda: ball_pool(CLOUD, CLOUD, CLOUD, 1, reduce="median"), ValueError, "reduce must be .* got 'median'"),
+    (lambda: onepass.nn.BallPool(-0.1), ValueError, "radius must be zero or positive"),
+    (lambda: onepass.backend("cuda"), ValueError, "name must be one of 'triton', 'numba', 'reference', got 'cuda'"),
+    (lambda: onepass.explain("layer_norm"), TypeError, "op must be a callable"),
+]
+
+
+@pytest.mark.parametrize(("call", "kind", "message"), BAD, ids=[f"{i}-{row[2][:24]}" for i, row in enumerate(BAD)])
+def test_refused(call, kind, message):
+    def attempt():
+        with pytest.raises(kind, match=message):
+            call()
+
+    assert onepass.explain(attempt).calls == []

@@ -1,0 +1,114 @@
+"""The planner's rules, and the correctness of every configuration that it can pick."""
+
+import pytest
+import torch
+from test_gemm import E4M3, INT8, check, operand
+
+from onepass.gemm import plan as planner
+from onepass.gemm.problem import Problem
+from onepass.quant.constants import FORMATS, group_of
+from onepass.runtime.device import Device, facts
+
+launcher = pytest.importorskip("onepass.gemm.gpu.launcher")
+
+from targets import DEVICES  # noqa: E402
+
+RX_9070_XT, H100 = DEVICES["gfx1201"], DEVICES["sm_90"]
+PLAIN = [Problem(FORMATS[dtype], FORMATS[dtype]) for dtype in (E4M3, INT8)]
+# a's type and scales, w's type and scales, and the epilogue
+KINDS = {
+    "fp8": (E4M3, "row", E4M3, "row", {}),
+    "int8": (INT8, "row", INT8, "tensor", {"activation": "gelu", "residual": True, "out_dtype": torch.float32}),
+    "blocks": (E4M3, (1, 128), E4M3, (128, 128), {"activation": "gelu_tanh", "quantize_to": E4M3}),
+    "strips": (INT8, (128, 128), INT8, (1, 128), {"residual": True}),
+    "gated": (E4M3, "tensor", E4M3, (128, 128), {"activation": "swiglu", "residual": True}),
+    "gated codes": (INT8, "row", INT8, "row", {"activation": "geglu", "quantize_to": INT8}),
+    "weight only": (torch.bfloat16, "tensor", E4M3, "row", {}),
+}
+
+
+def problem_of(kind):
+    a_type, a_per, w_type, w_per, options = KINDS[kind]
+    out = options.get("quantize_to") or options.get("out_dtype", torch.bfloat16)
+    return launcher.describe(a_type, group_of(a_per), w_type, group_of(w_per), options.get("activation"), out, False)
+
+
+def run(on, kind, plan, M, N, K):
+    a_type, a_per, w_type, w_per, options = KINDS[kind]
+    rows = N * problem_of(kind).halves
+    a, w = operand(on, M, K, dtype=a_type, per=a_per), operand(on, rows, K, dtype=w_type, per=w_per)
+    options = {**options, "residual": on.randn(M, N, dtype=torch.bfloat16) if "residual" in options else None}
+    with launcher.forcing(plan):
+        check(a, w, on.randn(rows, dtype=torch.bfloat16), **options)
+
+
+@pytest.mark.parametrize("problem", PLAIN)
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((64, 8192, 2032), (64, 64, 64, 4)),
+        ((8192, 64, 2048), (64, 64, 128, 4)),
+        ((9, 4096, 4096), (64, 64, 128, 4)),
+        ((2048, 128, 2048), (64, 64, 128, 4)),
+        ((128, 31 * 128, 1024), (64, 64, 64, 4)),
+        ((128, 32 * 128, 4080), (128, 128, 64, 8)),
+        ((1024, 2048, 4096), (128, 128, 128, 16)),
+        ((1025, 2048, 4096), (128, 128, 128, 8)),
+    ],
+)
+def test_the_rules_for_gfx12(problem, shape, expected):
+    tile = planner.choose(problem, *shape, RX_9070_XT).tile
+    assert (tile.rows, tile.cols, tile.depth, tile.warps) == expected and not tile.matvec
+    assert planner.choose(problem, 8, *shape[1:], RX_9070_XT).tile.matvec
+
+
+@pytest.mark.parametrize("arch", ["gfx1201", "sm_80", "sm_90"])
+def test_the_number_of_units_decides(arch):
+    few, many = (planner.choose(PLAIN[0], 1024, 1024, 1024, Device(arch, units)).tile for units in (8, 256))
+    assert few.rows * few.cols >= 128 * 128 > many.rows * many.cols
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dozen_compilations_serve_every_M_and_large_shapes_keep_large_tiles(arch, kind):
+    problem, gpu = problem_of(kind), DEVICES[arch]
+    for N, K in (256, 16384), (1024, 8192), (4096, 4096), (14336, 4096):
+        plans = {M: planner.choose(problem, M, N, K, gpu) for M in [*range(1, 300), *range(300, 20001, 61)]}
+        tiles = {plan.tile for plan in plans.values()}
+        assert len(tiles) + any(tile.partial for tile in tiles) <= 12
+        assert all(plan.splits * M * N * problem.halves <= 1 << 22 for M, plan in plans.items() if plan.tile.partial)
+    assert plans[19942].tile.rows >= 64 and plans[19942].tile.cols >= 64
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_amd_configuration(on_triton, kind):
+    tiles = {}
+    for gpu in (gpu for gpu in DEVICES.values() if gpu.amd):
+        for M in 1, 2, 3, 7, 130:
+            for plan in planner.candidates(problem_of(kind), M, 136, 400, gpu):
+                tiles[plan.tile] = M, plan
+    for M, plan in tiles.values():
+        run(on_triton, kind, plan, M, 20 if plan.tile.matvec else 136, 656 if plan.tile.matvec else 272)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_portable_kernel_as_nvidia_gets_it(on_triton, kind):
+    gpu = H100 if on_triton.interpreted else facts(0)
+    for M, shape in (5, (5, 136, 528)), (4096, (130, 136, 272)):
+        run(on_triton, kind, planner.choose(problem_of(kind), M, 4096, 4096, gpu, gluon=False), *shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("N", [384, 331])
+@pytest.mark.parametrize("kind", list(KINDS)[:-1])
+def test_every_hopper_configuration(on_triton, kind, N):
+    if facts(0).sm != 90:
+        pytest.skip("needs a Hopper GPU")
+    problem, tiles = problem_of(kind), {}
+    for M in 13, 200:
+        for plan in planner.candidates(problem, M, N, 2704, facts(0)):
+            tiles[plan.tile] = M, plan
+    for M, plan in tiles.values():
+        run(on_triton, kind, plan, M, N, 2704)  # more steps than any ring has stages, and a ragged last one
+        if not (plan.tile.partial or plan.tile.swap):
+            run(on_triton, kind, plan, 9400, N, 400)  # several tiles for each program, and half tiles

@@ -1,0 +1,193 @@
+import dataclasses
+import itertools
+import random
+
+import numpy as np
+import oracles
+import pytest
+import torch
+from oracles import FLOATS, wide
+from table import kernels
+
+import onepass
+from onepass.points import constants, plan
+
+
+@pytest.fixture(params=["brute", "grid"])
+def by(request, on, monkeypatch):
+    """Each backend with each of its search methods, whatever the size of the cloud."""
+    grid, search = request.param == "grid", plan.search
+    if on.backend == "reference" and grid:
+        pytest.skip("the reference has no grid")
+    monkeypatch.setattr(plan, "cpu_uses_grid", lambda P, Q: grid)
+    monkeypatch.setattr(plan, "search", lambda *sizes: dataclasses.replace(search(*sizes), grid=grid))
+    if on.backend != "triton":
+        yield on
+        return
+    from onepass.points.gpu import pool
+
+    pool._launch.cache_clear()
+    yield on
+    pool._launch.cache_clear()
+
+
+def check(points, queries, features, radius):
+    pooled, winners = oracles.ball_pool(points, queries, features, radius)
+    np.testing.assert_array_equal(wide(onepass.ball_pool(points, queries, features, radius)), pooled)
+    leaf = features.detach().requires_grad_()
+    result = onepass.ball_pool(points, queries, leaf, radius)
+    np.testing.assert_array_equal(wide(result), pooled)
+    grad, expected = torch.randn_like(result), np.zeros(features.shape)
+    b, q, c = np.nonzero(winners >= 0)
+    np.add.at(expected, (b, winners[b, q, c], c), wide(grad)[b, q, c])
+    oracles.assert_rounded_once(torch.autograd.grad(result, leaf, grad)[0], expected)
+    return result.detach()
+
+
+def check_neighbours(on, points, queries, radius):
+    """With a channel for each point, the result is the whole neighbour set."""
+    return check(on(points)[None], on(queries)[None], on(torch.eye(len(points)))[None], radius)[0]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_random_clouds(by, dtype):
+    rng = random.Random(FLOATS.index(dtype))
+    for _ in range(1 if by.interpreted else 4):
+        B, P, C = rng.randint(1, 3), rng.randint(1, 900), rng.choice([1, 3, 32, 130])
+        Q, coordinates = 3 if by.interpreted else rng.randint(1, 700), rng.choice([torch.float32, torch.float64])
+        points, queries = by.randn(B, P, 3, dtype=coordinates), by.randn(B, Q, 3, dtype=coordinates)
+        check(points, queries, by.randn(B, P, C, dtype=dtype), rng.uniform(0.2, 1.2))
+
+
+def test_the_boundary_is_inside(by):
+    assert check_neighbours(by, [[3.0, 4, 0], [3, 4, 0.01]], [[0.0, 0, 0]], 5).tolist() == [[1, 0]]
+
+
+def test_negative_features_empty_balls_and_empty_clouds(by):
+    points, queries = by([[[0.0, 0, 0], [0.1, 0, 0]]]), by([[[0.0, 0, 0], [9, 9, 9]]])
+    features = by([[[-3.0, -torch.inf], [-2, -torch.inf]]])
+    assert check(points, queries, features, 1).tolist() == [[[-2, -torch.inf], [0, 0]]]
+    assert check(points[:, :0], queries, features[:, :0], 1).tolist() == [[[0, 0], [0, 0]]]
+    assert check(points, queries, features[..., :0], 1).shape == (1, 2, 0)
+    assert check(points[:0], queries[:0], features[:0], 1).shape == (0, 2, 2)
+
+
+def test_moving_the_cloud_changes_nothing(by):
+    points = torch.randint(-64, 0, (100, 3)) / 64
+    here, moved = (check_neighbours(by, p, p[:6], 0.25) for p in (points, points + 1024))
+    assert torch.equal(here, moved) and here.sum() > 6
+
+
+def test_float64_coordinates_far_from_the_origin(by):
+    steps = torch.cartesian_prod(*[torch.arange(4, dtype=torch.float64)] * 3)
+    points = torch.tensor([637000.0, 849000, 400]).double() + 0.01 * steps
+    assert check_neighbours(by, points, points[[0, 21]], 0.012).sum(1).tolist() == [4, 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("start", [-2, 1000, 2**22])
+def test_a_lattice_whose_spacing_is_the_radius(by, dtype, start):
+    points = ((torch.cartesian_prod(*[torch.arange(5, dtype=torch.float64)] * 3) + start) * 0.1).to(dtype)
+    check_neighbours(by, points, points[:: 17 if by.interpreted else 1], 0.1)
+
+
+def test_cells_beyond_the_range_of_plain_numbering(by):
+    points = torch.zeros(60, 3, dtype=torch.float64)
+    points[:, 0] = (2.0**40 + torch.arange(-30, 30, dtype=torch.float64) * 0.7) * constants.WIDTH_MARGIN
+    check_neighbours(by, points, points[27:34], 1.0)
+
+
+@pytest.mark.parametrize("radius", [0, 1e-30, 10, 1e30, torch.inf])
+def test_extreme_radii_and_coordinates(by, radius):
+    points = torch.rand(40, 3)
+    points[1], points[2, 0], points[3, 1], points[4, 2], points[5] = points[0], 1e30, torch.nan, torch.inf, -3e38
+    points[6], points[7] = 0, 1e-25  # the square of this distance underflows
+    sets = check_neighbours(by, points, points[:8], radius)
+    assert sets[0, 1] == 1 and not sets[:, 3:5].any() and not sets[3:5].any()
+
+
+def test_nan_features_and_ties(by):
+    points, features = by.randn(1, 700, 3), by(torch.randint(0, 3, (1, 700, 4)).float())
+    features[0, [650, 20, 400], 1], features[0, :, 2], features[0, ::2, 3] = torch.nan, -torch.inf, -0.0
+    features[0, 1::2, 3] = 0.0
+    assert check(points, points[:, :2], features, 100)[0, :, 1].isnan().all()
+
+
+def test_clouds_of_a_batch_do_not_meet(by):
+    points = by.randn(1, 30, 3).expand(3, -1, -1)
+    result = check(points, points[:, :2], by([1.0, 3, 2])[:, None, None].expand(3, 30, 1), 1)
+    assert result[:, 0, 0].tolist() == [1, 3, 2]
+
+
+def test_a_large_cloud_takes_the_grid_and_a_small_one_does_not(on_triton):
+    if on_triton.interpreted:
+        gpu = onepass.runtime.device.Device("sm_90", 132)
+        assert plan.search(8, 24000, 6000, 64, 4, gpu).grid and not plan.search(4, 512, 64, 32, 4, gpu).grid
+        return
+    points, features = on_triton(torch.rand(2, 24000, 3)), on_triton.randn(2, 24000, 8)
+    assert kernels(onepass.ball_pool, points[:, :512].clone(), points[:, :64].clone(), features[:, :512].clone(), 0.1) == [
+        "pool_max"
+    ]
+    assert "grid_place" in kernels(onepass.ball_pool, points, points, features, 0.07)
+    check(points, points[:, :2000], features, 0.07)
+
+
+def test_a_table_of_several_blocks(by):
+    points = by(torch.rand(2, 9000, 3))
+    check(points, points[:, :2], by.randn(2, 9000, 2), 0.1)
+
+
+def test_the_nine_runs_of_a_query_never_overlap():
+    for bits, (dy, dz) in itertools.product(range(constants.MIN_BITS, 31), itertools.product(range(-2, 3), repeat=2)):
+        apart = (dy * constants.HASH_Y + dz * constants.HASH_Z) % 2**64 >> 64 - bits
+        assert (dy, dz) == (0, 0) or 3 <= apart <= 2**bits - 4
+
+
+@pytest.mark.parametrize("spoil", [1e30, torch.nan, "padding", "radius 0"])
+def test_bad_points_do_not_crowd_the_grid(spoil):
+    """Time is the number of candidates, so no bucket may fill up."""
+    from onepass.points.cpu_grid import cells_per_unit, grid_build
+
+    P, bits = 20000, plan.table_bits(20000)
+    points, r2 = np.random.default_rng(0).random((P, 3), np.float32), np.float32(0 if spoil == "radius 0" else 0.03**2)
+    if spoil != "radius 0":
+        points[: P // 2 if spoil == "padding" else 1] = torch.nan if spoil == "padding" else spoil
+    starts = np.empty(2**bits + 1, np.int32)
+    grid_build(0, 1, points.ravel(), starts, np.empty(3 * P, np.float32), np.empty(P, np.int32), P, bits, cells_per_unit(r2))
+    assert np.diff(starts).max() <= 12
+
+
+def test_deterministic_mode_repeats_its_bits(on):
+    Q = 12 if on.interpreted else 5000
+    points, features, grad = on.randn(1, 50, 3), on.randn(1, 50, 4).requires_grad_(), on.randn(1, Q, 4)
+    result = onepass.ball_pool(points, on.randn(1, Q, 3), features, 2)
+    plain = torch.autograd.grad(result, features, grad, retain_graph=True)[0]
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *rest = (torch.autograd.grad(result, features, grad, retain_graph=True)[0] for _ in range(4))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(first, other) for other in rest)
+    torch.testing.assert_close(first, plain, rtol=1e-3, atol=1e-3)
+
+
+def test_coordinates_get_no_gradient(on):
+    points, features = on.randn(1, 9, 3).requires_grad_(), on.randn(1, 9, 2).requires_grad_()
+    onepass.ball_pool(points, points[:, :2], features, 1).sum().backward()
+    assert points.grad is None and features.grad.sum() == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("radius", [0.0, 0.02])
+def test_memory_is_linear_and_nothing_syncs(radius):
+    points, features = torch.rand(1, 10**6, 3, device="cuda"), torch.randn(1, 10**6, 4, device="cuda")
+    points[0, 0] = 1e30
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = onepass.ball_pool(points, points, features, radius)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before - result.nbytes < 36 * 10**6
+    np.testing.assert_array_equal(wide(result[:, -20:]), oracles.ball_pool(points, points[:, -20:], features, radius)[0])
