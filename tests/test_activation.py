@@ -69,7 +69,8 @@ def test_shapes_and_the_incoming_gradient(on, shape):
 
 def test_only_the_input_is_saved(on):
     x = on.randn(4).requires_grad_()
-    (saved,) = onepass.gelu_tanh(x).grad_fn.saved_tensors
+    y = onepass.gelu_tanh(x)
+    (saved,) = y.grad_fn.saved_tensors
     assert saved is x
 
 

@@ -204,3 +204,14 @@ def test_a_large_weight_that_must_be_copied_warns(on_triton, monkeypatch):
     monkeypatch.setattr("onepass.gemm.gpu.launcher._LARGE_WEIGHT", 100)
     with pytest.warns(onepass.FallbackWarning, match="copies w on every call"):
         check(operand(on_triton, 2, 30), operand(on_triton, 8, 30))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (4608, 3072, 768), (256, 4096, 4096), (512, 512, 512)])
+def test_per_tensor_fp8_has_the_bits_of_cublaslt(shape):
+    if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
+        pytest.skip("the order of summation is only known to match on Hopper")
+    M, N, K = shape
+    a, w = (quantize(torch.randn(rows, K, device="cuda").bfloat16(), per="tensor") for rows in (M, N))
+    theirs = torch._scaled_mm(a.codes, w.codes.T, a.scale, w.scale, out_dtype=torch.bfloat16)
+    assert same_bits(scaled_linear(a, w), theirs)

@@ -6,31 +6,16 @@ from test_gemm import E4M3, INT8, check, operand
 
 from onepass.gemm import plan as planner
 from onepass.gemm.problem import Problem
-from onepass.quant.constants import FORMATS, group_of
+from onepass.quant.constants import FORMATS
 from onepass.runtime.device import Device, facts
 
 launcher = pytest.importorskip("onepass.gemm.gpu.launcher")
 
+from kinds import KINDS, problem_of  # noqa: E402
 from targets import DEVICES  # noqa: E402
 
 RX_9070_XT, H100 = DEVICES["gfx1201"], DEVICES["sm_90"]
 PLAIN = [Problem(FORMATS[dtype], FORMATS[dtype]) for dtype in (E4M3, INT8)]
-# a's type and scales, w's type and scales, and the epilogue
-KINDS = {
-    "fp8": (E4M3, "row", E4M3, "row", {}),
-    "int8": (INT8, "row", INT8, "tensor", {"activation": "gelu", "residual": True, "out_dtype": torch.float32}),
-    "blocks": (E4M3, (1, 128), E4M3, (128, 128), {"activation": "gelu_tanh", "quantize_to": E4M3}),
-    "strips": (INT8, (128, 128), INT8, (1, 128), {"residual": True}),
-    "gated": (E4M3, "tensor", E4M3, (128, 128), {"activation": "swiglu", "residual": True}),
-    "gated codes": (INT8, "row", INT8, "row", {"activation": "geglu", "quantize_to": INT8}),
-    "weight only": (torch.bfloat16, "tensor", E4M3, "row", {}),
-}
-
-
-def problem_of(kind):
-    a_type, a_per, w_type, w_per, options = KINDS[kind]
-    out = options.get("quantize_to") or options.get("out_dtype", torch.bfloat16)
-    return launcher.describe(a_type, group_of(a_per), w_type, group_of(w_per), options.get("activation"), out, False)
 
 
 def run(on, kind, plan, M, N, K):

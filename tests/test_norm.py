@@ -159,7 +159,8 @@ def test_weight_gradient_over_many_rows(on_kernels):
 
 def test_the_backward_keeps_the_input_and_two_numbers_a_row(on):
     x = on.randn(7, 32, dtype=torch.bfloat16).requires_grad_()
-    saved = [tensor for tensor in onepass.layer_norm(x, 32).grad_fn.saved_tensors if tensor is not None]
+    y = onepass.layer_norm(x, 32)
+    saved = [tensor for tensor in y.grad_fn.saved_tensors if tensor is not None]
     assert saved[0] is x and [(t.shape, t.dtype) for t in saved[1:]] == [((7, 2), torch.float32)]
 
 

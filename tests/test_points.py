@@ -189,5 +189,5 @@ def test_memory_is_linear_and_nothing_syncs(radius):
         result = onepass.ball_pool(points, points, features, radius)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before - result.nbytes < 36 * 10**6
+    assert torch.cuda.max_memory_allocated() - before - result.nbytes < 48 * 10**6  # 28 bytes a point, and the queues
     np.testing.assert_array_equal(wide(result[:, -20:]), oracles.ball_pool(points, points[:, -20:], features, radius)[0])

@@ -58,7 +58,7 @@ def activation_backward(
 @prepared
 def _launch(backward: bool, index: int, itemsize: int, M: int, N: int, *strides: int) -> Launch:
     kernel: Any = activation_backward if backward else activation_forward
-    tiles = plan.activation(M, N, itemsize, len(strides) - 1, device.facts(index))
+    tiles = plan.activation(M, N, itemsize, device.facts(index))
     grid, align = (tiles.programs(M, N),), tiling.row_alignment(M, N, *strides)
     return Launch(kernel, index, grid, tiles.reason, M, N, *strides, **tiles.constants, ALIGN=align)
 

@@ -21,43 +21,45 @@ class Plan:
     reason: str
     programs: int = 0  # backward: how many programs share the rows
     stages: int = 1  # backward: how many steps ahead it loads
+    overlap: bool = True
+    early: int = 0
 
     @property
     def constants(self) -> dict[str, int]:
         return {"ROWS": self.rows, "BLOCK": self.block, "CHUNKS": self.chunks, "num_warps": self.warps}
 
 
-def _cut(N: int, vector: int, chunks: int, max_threads: int) -> tuple[int, int, int]:
-    """Threads for a row, block and chunks: the fewest threads that hold it in at most `chunks` vectors each."""
-    threads = min(next_power_of_2(cdiv(N, vector * chunks)), max_threads)
-    threads = max(threads, min(8, next_power_of_2(cdiv(N, vector))))  # 8 threads read a whole 128-byte line
+def _cut(N: int, vector: int, per_thread: int) -> tuple[int, int, int]:
+    """Threads for a row, block and chunks: the fewest threads that hold it with at most `per_thread` values each."""
+    threads = next_power_of_2(cdiv(N, per_thread))
+    threads = max(threads, min(4, next_power_of_2(cdiv(N, vector))))  # neighbours should share 64 bytes
     return threads, threads * vector, cdiv(N, threads * vector)
 
 
 def forward(N: int, itemsize: int, gpu: Device) -> Plan:
     """The number of rows plays no part, so a row's result cannot depend on the size of its batch."""
-    vector = 16 // itemsize
-    if N * max(itemsize, 4) > 128 * 1024:  # half of a multiprocessor's registers
+    vector, per_thread = 16 // itemsize, 128 // max(itemsize, 4)
+    if N > 1024 * per_thread:  # half of a multiprocessor's registers
         return Plan(1, 4096, 0, 512 // gpu.warp, "the row does not fit in registers, so it is streamed")
-    threads, block, chunks = _cut(N, vector, 32 // vector if itemsize < 8 else 8, 1024)
+    threads, block, chunks = _cut(N, vector, per_thread)
     total = max(threads, 128)
-    rows = total // threads * (2 if chunks == 1 else 1)
+    rows = total // threads * (2 if 2 * chunks * vector <= per_thread else 1)
     return Plan(rows, block, chunks, total // gpu.warp, "each row is read once and held in registers")
 
 
 def backward(M: int, N: int, itemsize: int, gpu: Device) -> Plan:
     """With `block * chunks < N`, programs take strips of columns, and an earlier kernel sums each row."""
-    vector = 16 // itemsize
-    if N * max(itemsize, 4) > 32 * 1024:  # five values a column are live: two sums, the weight, and two of the row
+    # Five values a column are live: two sums, the weight, and two of the row. Narrow rows do best within one warp.
+    vector, per_thread = 16 // itemsize, (128 if N <= 1024 and itemsize == 2 else 64) // max(itemsize, 4)
+    if N > 512 * per_thread:
         block = 256 * vector
         programs = min(M, cdiv(4 * gpu.units, cdiv(N, block)))
         return Plan(1, block, 1, 256 // gpu.warp, "the row does not fit in registers, so it is read twice", programs)
-    threads, block, chunks = _cut(N, vector, 16 // vector if itemsize < 8 else 4, 512)
-    total = max(threads, 256)
-    rows = total // threads * (2 if chunks == 1 else 1)
-    programs = min(cdiv(M, rows), gpu.units * 512 // total)
+    threads, block, chunks = _cut(N, vector, per_thread)
+    total, resident = max(threads, 128), 512 if chunks * vector * max(itemsize, 4) <= 64 else 256
+    programs = min(cdiv(M, total // threads), gpu.units * resident // total)
     reason = "resident programs walk the rows and keep the weight gradients in registers"
-    return Plan(rows, block, chunks, total // gpu.warp, reason, programs, 3 if gpu.sm >= 90 else 1)
+    return Plan(total // threads, block, chunks, total // gpu.warp, reason, programs, 3 if gpu.sm >= 90 else 1)
 
 
 def parameter_grads(N: int) -> Tiling:

@@ -46,5 +46,6 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     threads = warps * gpu.warp
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
     unroll = max(1, min(8, 32 // hits))
+    programs = min(queries, 128 // warps * gpu.units)  # four waves even out balls of unequal size
     reason = "a large cloud: only the 27 cells around a query are tested" if grid else "a small cloud: brute force"
-    return Search(grid, threads * 4, hits, unroll, channels, warps, min(queries, 24 // warps * gpu.units), 80, reason)
+    return Search(grid, threads * 4, hits, unroll, channels, warps, programs, 64 if itemsize == 4 else 128, reason)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from onepass.quant import gpu_math, plan
 from onepass.quant.constants import FORMATS, LEAST_SCALE
-from onepass.quant.gpu_math import decode, magnitude_bits, quotient, scale_for
+from onepass.quant.gpu_math import decode, largest_magnitude, quotient, scale_for
 from onepass.quant.matrix import as_matrix
 from onepass.runtime import device, layout, tiling
-from onepass.runtime.gpu_math import aligned, begin, tile
+from onepass.runtime.gpu_math import aligned, begin, max_nan, tile
 from onepass.runtime.launch import Launch, prepared
 
 
@@ -40,12 +40,12 @@ def _encode_tile(
 ) -> None:  # fmt: skip
     values = (tl.load(x) if mask is None else tl.load(x, mask, 0.0)).to(tl.float32)
     if MEASURE:
-        amax = tl.max(magnitude_bits(values), 1)
-        measured = scale_for(tl.max(amax) if GROUP_ROWS > 1 else amax, FORMAT)
+        amax = largest_magnitude(values, 1)
+        measured = scale_for(largest_magnitude(amax, 0) if GROUP_ROWS > 1 else amax, FORMAT)
         scale = measured if GROUP_ROWS > 1 else measured[:, None]
     else:
         scale = _read_scales(scales, live, GROUP_ROWS)
-    tl.store(codes, gpu_math.encode(quotient(values, scale), FORMAT, NATIVE), mask)
+    tl.store(codes, gpu_math.encode(quotient(values, scale, MEASURE), FORMAT, NATIVE, MEASURE), mask)
     if MEASURE:
         tl.store(scales, measured, live & (rows % GROUP_ROWS == 0))
 
@@ -107,7 +107,7 @@ def quant_tile_maxima(
         values = tl.load(x)
     else:
         values = tl.load(x, (rows < M)[:, None] & (cols < aligned(N, ALIGN)), 0.0)
-    tl.store(maxima + index, tl.max(magnitude_bits(values.to(tl.float32))))
+    tl.store(maxima + index, largest_magnitude(largest_magnitude(values.to(tl.float32), 1), 0))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -117,11 +117,11 @@ def quant_scales(
     """One program for each scale, over its `count` partial maxima."""
     begin()
     maxima += tl.program_id(0).to(tl.int64) * count
-    amax = tl.zeros((BLOCK,), tl.int32)
+    amax = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        amax = tl.maximum(amax, tl.load(maxima + at, at < count, 0))
-    tl.store(scale + tl.program_id(0), scale_for(tl.max(amax), FORMAT))
+        amax = max_nan(amax, tl.load(maxima + at, at < count, 0.0))
+    tl.store(scale + tl.program_id(0), scale_for(largest_magnitude(amax, 0), FORMAT))
 
 
 def _converting(
@@ -138,12 +138,12 @@ def _converting(
 
 @prepared
 def _decoding(index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int) -> Launch:
-    return _converting(False, plan.convert(M, N, group, False, device.facts(index)), index, dtype, group, M, N, stride)
+    return _converting(False, plan.convert(M, N, group, device.facts(index)), index, dtype, group, M, N, stride)
 
 
 @prepared
 def _encoding(index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int) -> Launch:
-    tiles = plan.convert(M, N, group, True, device.facts(index))
+    tiles = plan.convert(M, N, group, device.facts(index))
     return _converting(True, tiles, index, dtype, group, M, N, stride, MEASURE=False)
 
 
@@ -174,7 +174,7 @@ def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Ten
     x, M, N, stride = as_matrix(input, group)
     *measuring, encoding = _measuring(x.get_device(), dtype, tuple(group), M, N, stride)
     if measuring:
-        maxima = x.new_empty(measuring[0].grid[0], dtype=torch.int32)
+        maxima = scale.new_empty(measuring[0].grid[0])
         measuring[0](x, maxima)
         measuring[1](maxima, scale)
     encoding(x, scale, codes)

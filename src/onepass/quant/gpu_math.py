@@ -4,47 +4,47 @@ import triton
 import triton.language as tl
 
 from onepass.quant import constants
-from onepass.runtime.gpu_math import constant, divide
+from onepass.runtime.gpu_math import constant, divide, max_nan, min_nan
 
 _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(constants.NAN_CODE)
-_INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
-def magnitude_bits(x: tl.tensor) -> tl.tensor:
-    """|x| as an integer. Those sort like the floats, with NaN on top, whereas `tl.max` of floats drops NaN."""
-    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """NaN if any value is, whereas `tl.max` drops NaN."""
+    return tl.reduce(tl.abs(x), AXIS, max_nan)
 
 
 @triton.jit
-def scale_for(amax_bits: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    amax = amax_bits.to(tl.float32, bitcast=True)
+def scale_for(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     scale = tl.maximum(divide(amax, constant(FORMAT.largest, amax)), constant(_LEAST_SCALE, amax))
-    return tl.where(amax_bits < _INFINITY_BITS, scale, float("nan"))
+    return tl.where(amax < float("inf"), scale, float("nan"))
 
 
 @triton.jit
-def quotient(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def quotient(x: tl.tensor, scale: tl.tensor, MEASURED: tl.constexpr) -> tl.tensor:
     """x / scale, correctly rounded wherever it could change a code, with one division for each scale.
 
     Two corrections by the exact remainder make `x * (1 / scale)` correctly rounded (Markstein's theorem). Extreme
-    scales first move towards 1, so that no remainder underflows. Zeros, infinities and NaN need no correction.
+    scales first move towards 1, so that no remainder underflows. The signs are arranged to keep that of a zero.
     """
     shift = tl.where(tl.abs(scale) < 2.0**-60, 2.0**90, tl.where(tl.abs(scale) > 2.0**60, 2.0**-90, 1.0))
-    x, scale = x * shift, scale * shift
-    inverse, minus_scale = divide(constant(1.0, scale), scale), scale * -1.0
-    rough = x * inverse
-    exact = tl.fma(tl.fma(rough, minus_scale, x), inverse, rough)
-    exact = tl.fma(tl.fma(exact, minus_scale, x), inverse, exact)
-    return tl.where(tl.abs(exact) > 0, exact, rough)
+    minus_x, scale = x * (shift * -1.0), scale * shift
+    minus_inverse = divide(constant(-1.0, scale), scale)
+    rough = minus_x * minus_inverse
+    exact = tl.fma(tl.fma(rough, scale, minus_x), minus_inverse, rough)
+    exact = tl.fma(tl.fma(exact, scale, minus_x), minus_inverse, exact)
+    # A given scale may be zero, negative or far too small; zeros, infinities and NaN need no correction.
+    return exact if MEASURED else tl.where(tl.abs(exact) > 0, exact, rough)
 
 
 @triton.jit
-def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """The nearest code to float32 `x`, ties to even, saturating."""
+def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURED: tl.constexpr) -> tl.tensor:
+    """The nearest code to float32 `x`, ties to even, saturating. A MEASURED scale leaves nothing to saturate."""
     if FORMAT.name == "int8":
-        clamped = tl.where(x == x, tl.minimum(tl.maximum(x, -127.0), 127.0), 0.0)
-        return (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)  # 1.5 * 2**23 has an ulp of 1
+        x = x if MEASURED else min_nan(max_nan(x, -127.0), 127.0)
+        # 1.5 * 2**23 has an ulp of 1. The maximum only replaces NaN, by a number whose low byte is zero.
+        return tl.maximum(x + 12582912.0, 12582912.0 - 256).to(tl.int32, bitcast=True).to(tl.int8)
     elif NATIVE:
         return x.to(tl.float8e4nv if FORMAT.name == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
     else:

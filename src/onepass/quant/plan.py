@@ -18,11 +18,11 @@ def native_decode(gpu: Device) -> bool:
     return gpu.sm >= 89
 
 
-def convert(M: int, N: int, group: Sequence[int], encoding: bool, gpu: Device) -> Tiling:
+def convert(M: int, N: int, group: Sequence[int], gpu: Device) -> Tiling:
     """For known scales. A tile never spans two columns of scales."""
     if group[1]:
         return Tiling(16 * gpu.warp // 32, group[1], 4, "one column of scales to a tile")
-    return elementwise(M, N, 16 if encoding else 8, gpu)
+    return elementwise(M, N, 16, gpu)
 
 
 def measure_and_encode(N: int, group: Sequence[int], gpu: Device) -> Tiling | None:
@@ -31,10 +31,10 @@ def measure_and_encode(N: int, group: Sequence[int], gpu: Device) -> Tiling | No
         return None
     reason = "each group is read once and held in registers"
     if group[0] > 1:
-        return Tiling(group[0], group[1], 512 // gpu.warp, reason)
+        return Tiling(group[0], group[1], 256 // gpu.warp, reason)
     block = group[1] or max(16, next_power_of_2(N))
     threads = max(128, block // 32)
-    return Tiling(max(1, 2048 // block), block, threads // gpu.warp, reason)
+    return Tiling(max(1, 4096 // block), block, threads // gpu.warp, reason)
 
 
 def measure(M: int, N: int, per_row: bool, gpu: Device) -> Tiling:

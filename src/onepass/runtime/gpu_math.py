@@ -77,7 +77,6 @@ def tile(index: tl.tensor, M: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, BLOCK
 
 
 @triton.jit
-def prefetch(at: tl.tensor, CACHE: tl.constexpr) -> None:
-    """A hint, for NVIDIA GPUs only. CACHE is "L1" or "L2"."""
-    text: tl.constexpr = "prefetch.global.L1 [$1]; // $0" if CACHE == "L1" else "prefetch.global.L2 [$1]; // $0"
-    tl.inline_asm_elementwise(text, "=r,l", [at], tl.int32, False, 1)
+def prefetch(at: tl.tensor) -> None:
+    """Ask for lines to be brought into the L2 cache. For NVIDIA GPUs only."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)

@@ -47,13 +47,16 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, index: int, grid: tuple[int, ...], reason: str, *scalars: Any, **constants: Any
-    ) -> None:
+        self, kernel: Any, index: int, grid: tuple[int, ...], reason: str, *scalars: Any, overlap: bool = True,
+        **constants: Any,
+    ) -> None:  # fmt: skip
         gpu = device.facts(index)
         self.kernel, self.index, self.reason, self.scalars, self.constants = kernel, index, reason, scalars, constants
         self.grid = (*grid, 1, 1)[:3]
         # No contraction: an FMA is where a kernel writes one, so all variants of a kernel round alike.
-        self.options: dict[str, Any] = {"enable_fp_fusion": False, **({"launch_pdl": True} if gpu.sm >= 90 else {})}
+        self.options: dict[str, Any] = {"enable_fp_fusion": False}
+        if overlap and gpu.sm >= 90:
+            self.options["launch_pdl"] = True
         for name, value in constants.items():
             if name != "maxnreg" or gpu.sm:  # only NVIDIA's compiler takes a limit on registers
                 self.options[name] = _Fields(value) if is_dataclass(value) and gpu.arch != "interpreter" else value

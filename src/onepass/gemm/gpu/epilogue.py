@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from onepass.activation.gpu_math import activate, activate_for_codes
-from onepass.quant.gpu_math import encode, magnitude_bits, scale_for
-from onepass.runtime.gpu_math import aligned, begin, constant, divide, max_nan
+from onepass.quant.gpu_math import encode, largest_magnitude, scale_for
+from onepass.runtime.gpu_math import aligned, begin, constant, divide
 
 
 class Around(NamedTuple):
@@ -69,19 +69,36 @@ def step_scale(
 
 
 @triton.jit
-def _linear(
-    sums: tl.tensor, rows: tl.tensor, w_rows: tl.tensor, e: Around, P: tl.constexpr, SWAP: tl.constexpr
-) -> tl.tensor:
-    """Apply the bias, and the scales that do not change along K."""
-    y, scale = sums.to(tl.float32), 1.0
-    if e.a_scale is not None and P.a_cols == 0:
-        scale = _by_row(tl.load(e.a_scale + rows if P.a_rows else e.a_scale), SWAP)
-    if P.w_cols == 0:
-        scale = scale * _by_col(tl.load(e.w_scale + w_rows if P.w_rows else e.w_scale), SWAP)
-    if e.bias is None:
-        return y * scale
+def row_scales(rows: tl.tensor, e: Around, P: tl.constexpr) -> tl.tensor:
+    """The scales of `a`, unless they change along K."""
+    if e.a_scale is None or P.a_cols:
+        return tl.cast(1.0, tl.float32)
     else:
-        return tl.fma(y, scale, _by_col(tl.load(e.bias + w_rows).to(tl.float32), SWAP))
+        return tl.load(e.a_scale + tl.minimum(rows, e.M - 1) if P.a_rows else e.a_scale)
+
+
+@triton.jit
+def column_terms(cols: tl.tensor, UP: tl.constexpr, e: Around, P: tl.constexpr, EVEN: tl.constexpr) -> tl.tuple:
+    """The scales of `w`, unless they change along K, and the bias. EVEN promises that no column is past N."""
+    w_rows = (cols if EVEN else tl.minimum(cols, e.N - 1)) + (e.N if UP else 0)
+    scale, bias = tl.cast(1.0, tl.float32), tl.cast(0.0, tl.float32)
+    if P.w_cols == 0:
+        scale = tl.load(e.w_scale + w_rows if P.w_rows else e.w_scale)
+    if e.bias is not None:
+        bias = tl.load(e.bias + w_rows)
+    return scale, bias
+
+
+@triton.jit
+def linear(sums: tl.tensor, a_scale: tl.tensor, terms: tl.tuple, e: Around, SWAP: tl.constexpr) -> tl.tensor:
+    """`sums * scales + bias` in float32, or the sums themselves for an int32 result."""
+    scale = _by_row(a_scale, SWAP) * _by_col(terms[0], SWAP)
+    if e.out.dtype.element_ty == tl.int32:
+        return sums
+    elif e.bias is None:
+        return sums.to(tl.float32) * scale
+    else:
+        return tl.fma(sums.to(tl.float32), scale, _by_col(terms[1].to(tl.float32), SWAP))
 
 
 @triton.jit
@@ -90,24 +107,20 @@ def _matrix(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, cols: tl.tensor
 
 
 @triton.jit
-def values(
-    sums: tl.tensor, up: tl.tensor, rows: tl.tensor, cols: tl.tensor, e: Around, P: tl.constexpr, EVEN: tl.constexpr,
+def combine(
+    y: tl.tensor, up: tl.tensor, rows: tl.tensor, cols: tl.tensor, e: Around, P: tl.constexpr, EVEN: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`residual + activation(sums * scales + bias) * gate` in float32. EVEN promises that no column is past N."""
-    if e.out.dtype.element_ty == tl.int32:
-        return sums
-    else:
-        rows, cols = tl.minimum(rows, e.M - 1), cols if EVEN else tl.minimum(cols, e.N - 1)
-        y = _linear(sums, rows, cols, e, P, SWAP)
-        y = activate(y, P.activation) if P.out is None else activate_for_codes(y, P.activation)
-        if P.gated:
-            y *= _linear(up, rows, e.N + cols, e, P, SWAP)
-        if e.gate is not None:
-            y *= tl.load(_matrix(e.gate, rows // e.gate_repeat, e.gate_stride, cols, SWAP)).to(tl.float32)
-        if e.residual is not None:
-            y += tl.load(_matrix(e.residual, rows, e.residual_stride, cols, SWAP)).to(tl.float32)
-        return y
+    """`residual + activation(y) * up * gate`, of which any may be absent."""
+    rows, cols = tl.minimum(rows, e.M - 1), cols if EVEN else tl.minimum(cols, e.N - 1)
+    y = activate(y, P.activation) if P.out is None else activate_for_codes(y, P.activation)
+    if P.gated:
+        y *= up
+    if e.gate is not None:
+        y *= tl.load(_matrix(e.gate, rows // e.gate_repeat, e.gate_stride, cols, SWAP)).to(tl.float32)
+    if e.residual is not None:
+        y += tl.load(_matrix(e.residual, rows, e.residual_stride, cols, SWAP)).to(tl.float32)
+    return y
 
 
 @triton.jit
@@ -117,9 +130,9 @@ def codes(
 ) -> tl.tensor:  # fmt: skip
     """Quantise an upright tile of 128 columns from `left`, and store its scales."""
     y = y if EVEN else tl.where((cols < e.N)[None, :], y, 0.0)
-    scale = scale_for(magnitude_bits(tl.reduce(tl.abs(y), 1, max_nan)), P.out)
+    scale = scale_for(largest_magnitude(y, 1), P.out)
     tl.store(e.out_scale + rows.to(tl.int64) * ((e.N + 127) // 128) + left // 128, scale, rows < e.M)
-    return encode(y * divide(constant(1.0, scale), scale)[:, None], P.out, NATIVE)
+    return encode(y * divide(constant(1.0, scale), scale)[:, None], P.out, NATIVE, True)
 
 
 @triton.jit
@@ -135,7 +148,11 @@ def finish(
 ) -> None:  # fmt: skip
     """The whole epilogue, on an upright tile. ALIGN is the largest power of two, up to 128, that divides N."""
     EVEN: tl.constexpr = ALIGN == 128
-    y = values(sums, up, rows, cols, e, P, EVEN, False)
+    a_scale = row_scales(rows, e, P)
+    y = linear(sums, a_scale, column_terms(cols, False, e, P, EVEN), e, False)
+    if P.gated:
+        up = linear(up, a_scale, column_terms(cols, True, e, P, EVEN), e, False)
+    y = combine(y, up, rows, cols, e, P, EVEN, False)
     if P.out is not None:
         y = codes(y, rows, cols, left, e, P, EVEN, NATIVE)
     store(y, rows, cols, e, ALIGN, False)

@@ -26,7 +26,7 @@ def _locate(item: gl.tensor, work: gl.tuple, PARTS: gl.constexpr, T: gl.constexp
     split = 0
     if T.partial:
         item, split = item % (down * across), item // (down * across)
-    i, j = tile_at(item, down, across, T.group)
+    i, j = tile_at(item, down, across, 8)
     return i * (64 * T.consumers), (j * T.spans + half) * T.width, split
 
 
@@ -42,21 +42,32 @@ def _before(slot: gl.tensor, T: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _x_stage(ring: gl.tuple, slot: gl.tensor, BLOCK: gl.constexpr, CONSUMER: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    return ring[0].index((slot * T.depth + BLOCK) * T.consumers + CONSUMER)
+
+
+@gluon.jit
+def _y_stage(ring: gl.tuple, slot: gl.tensor, BLOCK: gl.constexpr, PART: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    return ring[1].index((slot * T.depth + BLOCK) * T.parts + PART)
+
+
+@gluon.jit
 def _load_tile(
-    item: gl.tensor, slot: gl.tensor, phase: gl.tensor, x: gl.tensor, y: gl.tensor, ring: gl.tuple, work: gl.tuple,
+    origin: gl.tuple, slot: gl.tensor, phase: gl.tensor, x: gl.tensor, y: gl.tensor, ring: gl.tuple, work: gl.tuple,
     PARTS: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    x_smem, y_smem, full, empty = ring
+    _, _, full, empty = ring
     _, _, _, _, steps, gap = work
-    x0, y0, split = _locate(item, work, PARTS, T)
+    x0, y0, split = origin
     for step in range(steps):
-        k = (split * steps + step) * 128
         mbarrier.wait(empty.index(slot), phase ^ 1)
-        mbarrier.expect(full.index(slot), (64 * T.consumers + PARTS * T.width) * 128)
-        for c in gl.static_range(T.consumers):
-            tma.async_copy_global_to_shared(x, [x0 + 64 * c, k], full.index(slot), x_smem.index(slot * T.consumers + c))
-        for p in gl.static_range(PARTS):
-            tma.async_copy_global_to_shared(y, [y0 + p * gap, k], full.index(slot), y_smem.index(slot * T.parts + p))
+        mbarrier.expect(full.index(slot), (64 * T.consumers + PARTS * T.width) * 128 * T.depth)
+        for d in gl.static_range(T.depth):
+            k = ((split * steps + step) * T.depth + d) * 128
+            for c in gl.static_range(T.consumers):
+                tma.async_copy_global_to_shared(x, [x0 + 64 * c, k], full.index(slot), _x_stage(ring, slot, d, c, T))
+            for p in gl.static_range(PARTS):
+                tma.async_copy_global_to_shared(y, [y0 + p * gap, k], full.index(slot), _y_stage(ring, slot, d, p, T))
         slot, phase = _advance(slot, phase, T)
     return slot, phase
 
@@ -66,11 +77,14 @@ def _produce(x: gl.tensor, y: gl.tensor, ring: gl.tuple, work: gl.tuple, T: gl.c
     _, _, whole, items, _, _ = work
     item, slot, phase = gl.program_id(0), 0, 0
     while item < whole:
-        slot, phase = _load_tile(item, slot, phase, x, y, ring, work, T.parts, T)
+        origin = _locate(item, work, T.parts, T)
+        begin()
+        slot, phase = _load_tile(origin, slot, phase, x, y, ring, work, T.parts, T)
         item += gl.num_programs(0)
     if T.spans == 2:
         if item < items:
-            _load_tile(item, slot, phase, x, y, ring, work, 1, T)
+            begin()
+            _load_tile(_locate(item, work, 1, T), slot, phase, x, y, ring, work, 1, T)
 
 
 @gluon.constexpr_function
@@ -103,12 +117,21 @@ def _await(LEAVE: gl.constexpr, sums: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def _start(
+    sums: gl.tensor, ring: gl.tuple, slot: gl.tensor, BLOCK: gl.constexpr, ME: gl.constexpr, PART: gl.constexpr,
+    ADD: gl.constexpr, T: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    x, y = _x_stage(ring, slot, BLOCK, ME, T), _y_stage(ring, slot, BLOCK, PART, T).permute((1, 0))
+    return hopper.warpgroup_mma(x, y, sums, use_acc=ADD, is_async=True)
+
+
+@gluon.jit
 def _multiply_chained(
     slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, ME: gl.constexpr, PARTS: gl.constexpr,
     SUM: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Sums that stay in the matrix unit's accumulators, with the next step queued behind the running one."""
-    x_smem, y_smem, full, empty = ring
+    _, _, full, empty = ring
     sums = ()
     for _ in gl.static_range(PARTS):
         sums += (gl.zeros((64, T.width), SUM, _layout(T.width)),)
@@ -116,9 +139,11 @@ def _multiply_chained(
         mbarrier.wait(full.index(slot), phase)
         queued = ()
         for p in gl.static_range(PARTS):
-            x, y = x_smem.index(slot * T.consumers + ME), y_smem.index(slot * T.parts + p).permute((1, 0))
-            queued += (hopper.warpgroup_mma(x, y, sums[p], is_async=True),)
-        sums = _await(PARTS, queued)
+            product = _start(sums[p], ring, slot, 0, ME, p, True, T)
+            for d in gl.static_range(1, T.depth):
+                product = _start(product, ring, slot, d, ME, p, True, T)
+            queued += (product,)
+        sums = _await(PARTS * T.depth, queued)
         mbarrier.arrive(empty.index(_before(slot, T)), pred=step > 0)
         slot, phase = _advance(slot, phase, T)
     sums = _await(0, sums)
@@ -127,50 +152,61 @@ def _multiply_chained(
 
 
 @gluon.jit
+def _added(sums: gl.tensor, part: gl.tensor, scale: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    return gl.fma(part.to(gl.float32), scale, sums) if P.blocked else sums + part
+
+
+@gluon.jit
 def _multiply_promoted(
     slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
     y0: gl.tensor, gap: gl.tensor, e: Around, ME: gl.constexpr, PARTS: gl.constexpr, TERM: gl.constexpr,
     P: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Each step's product is added to float32 registers, times its block scales if there are any."""
-    x_smem, y_smem, full, empty = ring
-    sums, part = (), gl.zeros((64, T.width), TERM, _layout(T.width))
+    """Each product of 128 terms is added to float32 registers. Meanwhile other warpgroups use the matrix unit.
+
+    Giving a stage back and waiting for the next each cost a barrier, so both happen while a product is in flight.
+    """
+    _, _, full, empty = ring
+    sums, unused = (), gl.zeros((64, T.width), TERM, _layout(T.width))
     for _ in gl.static_range(PARTS):
         sums += (gl.zeros((64, T.width), gl.float32, _layout(T.width)),)
-    if T.paired_steps:
-        other = gl.zeros((64, T.width), TERM, _layout(T.width))
-        total = sums[0]
-        for _ in range(0, steps, 2):
-            second, second_phase = _advance(slot, phase, T)
-            mbarrier.wait(full.index(slot), phase)
-            a = hopper.warpgroup_mma(x_smem.index(slot * T.consumers + ME), y_smem.index(slot * T.parts).permute((1, 0)), part, use_acc=False, is_async=True)
-            mbarrier.wait(full.index(second), second_phase)
-            b = hopper.warpgroup_mma(x_smem.index(second * T.consumers + ME), y_smem.index(second * T.parts).permute((1, 0)), other, use_acc=False, is_async=True)
-            part = hopper.warpgroup_mma_wait(1, (a,))
-            mbarrier.arrive(empty.index(slot))
-            total += part
-            other = hopper.warpgroup_mma_wait(0, (b,))
-            mbarrier.arrive(empty.index(second))
-            total += other
-            slot, phase = _advance(second, second_phase, T)
-        sums = (total,)
-    else:
-        for step in range(steps):
-            scales, added = (), ()
-            for p in gl.static_range(PARTS if P.blocked else 0):
-                scales += (_scales(x0, y0 + p * gap, first + step, e, P, T),)
-            mbarrier.wait(full.index(slot), phase)
-            x = x_smem.index(slot * T.consumers + ME)
-            if T.x_in_registers and PARTS == 2:
-                x = x.load(gl.DotOperandLayout(0, _layout(T.width), 4))
-            for p in gl.static_range(PARTS):
-                part = hopper.warpgroup_mma(x, y_smem.index(slot * T.parts + p).permute((1, 0)), part, use_acc=False)
-                if p == PARTS - 1:
-                    mbarrier.arrive(empty.index(slot))
-                added += (gl.fma(part.to(gl.float32), scales[p], sums[p]) if P.blocked else sums[p] + part,)
-            sums = added
-            slot, phase = _advance(slot, phase, T)
+    mbarrier.wait(full.index(slot), phase)
+    for step in range(steps):
+        added = ()
+        following, phase = _advance(slot, phase, T)
+        for p in gl.static_range(PARTS):
+            product = _start(unused, ring, slot, 0, ME, p, False, T)
+            scale = _scales(x0, y0 + p * gap, first + step, e, P, T)
+            if p == 0:
+                mbarrier.arrive(empty.index(_before(slot, T)), pred=step > 0)
+            if p == PARTS - 1:
+                mbarrier.wait(full.index(following), phase, pred=step + 1 < steps)
+            added += (_added(sums[p], hopper.warpgroup_mma_wait(0, (product,)), scale, P),)
+        sums, slot = added, following
+    mbarrier.arrive(empty.index(_before(slot, T)))
     return sums, slot, phase
+
+
+@gluon.jit
+def _multiply_in_pairs(
+    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
+    y0: gl.tensor, e: Around, ME: gl.constexpr, TERM: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """As `_multiply_promoted`, for small tiles with two blocks a stage: one is multiplied while the other is added."""
+    _, _, full, empty = ring
+    sums = gl.zeros((64, T.width), gl.float32, _layout(T.width))
+    unused = gl.zeros((64, T.width), TERM, _layout(T.width))
+    for step in range(steps):
+        mbarrier.wait(full.index(slot), phase)
+        even, odd = _start(unused, ring, slot, 0, ME, 0, False, T), _start(unused, ring, slot, 1, ME, 0, False, T)
+        scale = _scales(x0, y0, 2 * (first + step), e, P, T)
+        sums = _added(sums, hopper.warpgroup_mma_wait(1, (even,)), scale, P)
+        scale = _scales(x0, y0, 2 * (first + step) + 1, e, P, T)
+        last = hopper.warpgroup_mma_wait(0, (odd,))
+        mbarrier.arrive(empty.index(slot))
+        sums = _added(sums, last, scale, P)
+        slot, phase = _advance(slot, phase, T)
+    return (sums,), slot, phase
 
 
 @gluon.jit
@@ -184,55 +220,62 @@ def _pieces(sums: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _warm(x0: gl.tensor, y0: gl.tensor, e: Around, P: gl.constexpr, T: gl.constexpr, PARTS: gl.constexpr) -> None:
-    """Ask for what the epilogue will read, a whole tile's work ahead. Each thread touches one sector or line."""
-    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    ROWS: gl.constexpr = T.width if T.swap else 64
-    COLS: gl.constexpr = 64 if T.swap else T.width * (PARTS if T.spans == T.parts else 1)
-    top, left = (y0, x0) if T.swap else (x0, y0)
-    rows, cols = gl.minimum(top + thread % ROWS, e.M - 1), gl.minimum(left + thread * 8 % COLS, e.N - 1)
-    if P.gated:
-        cols += thread // 64 * e.N
-    if P.a_rows and not P.a_cols:
-        prefetch(e.a_scale + rows, "L1")
-    if P.w_rows and not P.w_cols:
-        prefetch(e.w_scale + cols, "L1")
-    if e.bias is not None:
-        prefetch(e.bias + cols, "L1")
-    if e.residual is not None:
+def _fetch_terms(
+    x0: gl.tensor, y0: gl.tensor, e: Around, PARTS: gl.constexpr, P: gl.constexpr, T: gl.constexpr, EVEN: gl.constexpr
+) -> gl.tuple:
+    """Start loading what the epilogue needs, a whole tile's work ahead. A thread holds one column of each piece."""
+    threads: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    COLS: gl.constexpr = 64 if T.swap else T.width * (1 if P.gated else PARTS)
+    rows, cols = _indices(x0, y0, T.piece, T)
+    terms = ()
+    for i in gl.static_range(1 if T.swap else COLS // T.piece):
+        if not T.swap:  # a whole piece may lie past N
+            cols = gl.minimum(y0 + i * T.piece + gl.arange(0, T.piece, threads), e.N - 1)
+        for half in gl.static_range(P.halves):
+            terms += (epilogue.column_terms(cols, half == 1, e, P, EVEN),)
+    if e.residual is not None and not T.swap:
+        thread = gl.arange(0, 128, threads)
+        at = e.residual + gl.minimum(x0 + thread % 64, e.M - 1).to(gl.int64) * e.residual_stride
         for i in gl.static_range((COLS + 127) // 128):
-            cols = gl.minimum(left + (128 * i + thread // 64 * 64) % COLS, e.N - 1)
-            prefetch(e.residual + rows.to(gl.int64) * e.residual_stride + cols, "L2")
+            prefetch(at + gl.minimum(y0 + 128 * i + thread // 64 * 64, e.N - 1))
+    return epilogue.row_scales(rows, e, P), terms
 
 
 @gluon.jit
-def _write(
-    sums: gl.tuple, x0: gl.tensor, y0: gl.tensor, outputs: gl.tuple, e: Around, ME: gl.constexpr, P: gl.constexpr,
-    T: gl.constexpr, ALIGN: gl.constexpr,
+def _linear(sums: gl.tensor, a_scale: gl.tensor, terms: gl.tuple, e: Around, T: gl.constexpr) -> gl.tensor:
+    """`epilogue.linear`, once each thread has the terms of its own columns."""
+    mine = ()
+    for i in gl.static_range(2):
+        if T.swap or len(terms[i].shape) == 0:
+            mine += (terms[i],)
+        else:
+            mine += (gl.convert_layout(terms[i].to(gl.float32), gl.SliceLayout(0, _layout(T.piece))),)
+    return epilogue.linear(sums, a_scale, mine, e, T.swap)
+
+
+@gluon.jit
+def _write_piece(
+    sums: gl.tensor, up: gl.tensor, fetched: gl.tuple, x0: gl.tensor, left: gl.tensor, outputs: gl.tuple, e: Around,
+    PIECE: gl.constexpr, ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr, ALIGN: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The epilogue, a piece at a time to spare registers."""
-    out_tiles, out_smem, _ = outputs
     EVEN: gl.constexpr = ALIGN == 128
-    pieces, ups = (), _pieces(sums[len(sums) - 1], T.piece)
-    for p in gl.static_range(1 if P.gated else len(sums)):
-        pieces += _pieces(sums[p], T.piece)
-    for i in gl.static_range(len(pieces)):
-        left = y0 + i * T.piece
-        if i == 0 or left < e.N:
-            rows, cols = _indices(x0, left, T.piece, T)
-            y = epilogue.values(pieces[i], ups[i] if P.gated else None, rows, cols, e, P, EVEN, T.swap)
-            if P.out is not None:
-                y = epilogue.codes(y, rows, cols, left, e, P, EVEN, True)
-            if out_tiles is None:
-                epilogue.store(y, rows, cols, e, ALIGN, T.swap)
-            else:
-                y = y.to(out_tiles.dtype)
-                if i % T.buffers == 0:
-                    tma.store_wait(0)
-                staged = out_smem.index(ME * T.buffers + i % T.buffers)
-                staged.store(y)
-                hopper.fence_async_shared()
-                tma.async_copy_shared_to_global(out_tiles, [x0, left], staged)
+    out_tiles, out_smem, _ = outputs
+    a_scale, terms = fetched
+    rows, cols = _indices(x0, left, T.piece, T)
+    y = _linear(sums, a_scale, terms[PIECE * P.halves], e, T)
+    if P.gated:
+        up = _linear(up, a_scale, terms[2 * PIECE + 1], e, T)
+    y = epilogue.combine(y, up, rows, cols, e, P, EVEN, T.swap)
+    if P.out is not None:
+        y = epilogue.codes(y, rows, cols, left, e, P, EVEN, True)
+    if not T.staged:
+        epilogue.store(y, rows, cols, e, ALIGN, T.swap)
+    else:
+        y, staged = y.to(out_tiles.dtype), out_smem.index(ME)
+        tma.store_wait(0)
+        staged.store(y)
+        hopper.fence_async_shared()
+        tma.async_copy_shared_to_global(out_tiles, [x0, left], staged)
 
 
 @gluon.jit
@@ -243,11 +286,12 @@ def _compute_tile(
     TERM: gl.constexpr = gl.int32 if P.integer else gl.float32
     _, _, _, _, steps, gap = work
     x0, y0, split = _locate(item, work, PARTS, T)
-    x0 += 64 * ME
-    if T.warm and not T.partial:
-        _warm(x0, y0, e, P, T, PARTS)
-    if T.promote:
-        first = split * steps
+    x0, first = x0 + 64 * ME, split * steps
+    if not T.partial:
+        fetched = _fetch_terms(x0, y0, e, PARTS, P, T, ALIGN == 128)
+    if T.promote and T.depth == 2:
+        sums, slot, phase = _multiply_in_pairs(slot, phase, ring, steps, first, x0, y0, e, ME, TERM, P, T)
+    elif T.promote:
         sums, slot, phase = _multiply_promoted(slot, phase, ring, steps, first, x0, y0, gap, e, ME, PARTS, TERM, P, T)
     else:
         sums, slot, phase = _multiply_chained(slot, phase, ring, steps, ME, PARTS, TERM, T)
@@ -255,7 +299,13 @@ def _compute_tile(
         rows, w_rows = _indices(x0, y0, T.width, T)
         epilogue.store_partial(sums[0], rows, w_rows, split, outputs[2], e, P, ALIGN, T.swap)
     else:
-        _write(sums, x0, y0, outputs, e, ME, P, T, ALIGN)
+        pieces, ups = (), _pieces(sums[PARTS - 1], T.piece)
+        for p in gl.static_range(1 if P.gated else PARTS):
+            pieces += _pieces(sums[p], T.piece)
+        for i in gl.static_range(len(pieces)):  # a piece at a time, to spare registers
+            if i == 0 or y0 + i * T.piece < e.N:
+                up = ups[i] if P.gated else pieces[i]
+                _write_piece(pieces[i], up, fetched, x0, y0 + i * T.piece, outputs, e, i, ME, P, T, ALIGN)
     return slot, phase
 
 
@@ -279,15 +329,14 @@ def _consume(
             aligned(e.N, 2), e.K, e.gate_repeat, aligned(e.gate_stride, 2), aligned(e.residual_stride, 2),
         )  # fmt: skip
     item, slot, phase = gl.program_id(0), 0, 0
-    if T.stagger and ME:
-        gl.inline_asm_elementwise("nanosleep.u32 $1; // $0", "=r,r", [gl.to_tensor(T.stagger * ME)], gl.int32, False, 1)
+    begin()
     while item < whole:
         slot, phase = _compute_tile(item, slot, phase, ring, work, outputs, e, ME, T.parts, P, T, ALIGN)
         item += gl.num_programs(0)
     if T.spans == 2:
         if item < items:
             _compute_tile(item, slot, phase, ring, work, outputs, e, ME, 1, P, T, ALIGN)
-    if outputs[0] is not None:
+    if T.staged:
         tma.store_wait(0)
 
 
@@ -303,10 +352,11 @@ def gemm_hopper(
 
     Items below `whole` are full tiles. Those from there to `items`, at most one for each program, are half tiles.
     """
-    x_smem = gl.allocate_shared_memory(x.dtype, [T.stages * T.consumers, 64, 128], x.layout)
-    y_smem = gl.allocate_shared_memory(y.dtype, [T.stages * T.parts, T.width, 128], y.layout)
-    if out_tiles is not None:
-        outputs = (out_tiles, gl.allocate_shared_memory(out_tiles.dtype, [T.consumers * T.buffers, 64, T.piece], out_tiles.layout), partials)
+    x_smem = gl.allocate_shared_memory(x.dtype, [T.stages * T.depth * T.consumers, 64, 128], x.layout)
+    y_smem = gl.allocate_shared_memory(y.dtype, [T.stages * T.depth * T.parts, T.width, 128], y.layout)
+    if T.staged:
+        out_smem = gl.allocate_shared_memory(out_tiles.dtype, [T.consumers, 64, T.piece], out_tiles.layout)
+        outputs = (out_tiles, out_smem, partials)
     else:
         outputs = (None, None, partials)
     full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
@@ -315,7 +365,6 @@ def gemm_hopper(
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(empty.index(slot), count=T.consumers)
     hopper.fence_async_shared()
-    begin()
     ring = (x_smem, y_smem, full, empty)
     work = (down, across, whole, items, steps, N if P.gated else T.width)
     around = (a_scale, w_scale, bias, gate, residual, out, out_scale, M, N, K, gate_repeat, gate_stride,

@@ -24,13 +24,11 @@ class HopperLaunch(Launch):
     ) -> None:
         (M, N, K, *_), tile, units = sizes, plan.tile, device.facts(index).units
         work = schedule(tile, plan.splits, M, N, K, problem.halves, units)
-        if tile.paired_steps:
-            work = work._replace(steps=work.steps + work.steps % 2)
         super().__init__(
-            gemm_hopper, index, (min(units, work.items),), plan.reason, *sizes, *work,
+            gemm_hopper, index, (min(units * tile.resident, work.items),), plan.reason, *sizes, *work,
             P=problem, ALIGN=align, T=tile, num_warps=4, maxnreg=_REGISTERS[tile.consumers],
         )  # fmt: skip
-        self._swap, self._staged = tile.swap, tile.buffers > 0
+        self._swap, self._staged = tile.swap, tile.staged
         a, w = ([M, K], [strides[0], 1]), ([N * problem.halves, K], [strides[1], 1])
         x, y = (w, a) if tile.swap else (a, w)
         self._geometry = (*x, [64, 128]), (*y, [tile.width, 128]), ([M, N], [N, 1], [64, tile.piece])

@@ -7,7 +7,8 @@ from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime.layout import cdiv
 
-_SHARED_BYTES = 227 * 1024 - 512  # less the barriers
+_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 3584  # the system's kilobyte, the barriers, and the scratch space of layout conversions
 WORKSPACE_SUMS = 1 << 22
 
 
@@ -28,44 +29,42 @@ def schedule(tile: HopperTile, splits: int, M: int, N: int, K: int, halves: int,
     tiles = down * across * splits
     # A last wave that would leave half the units idle runs as half tiles instead.
     halved = tiles % units if tile.spans == 2 and tiles % units <= units // 2 else 0
-    return Schedule(down, across, tiles - halved, tiles + halved, cdiv(cdiv(K, 128), splits))
+    return Schedule(down, across, tiles - halved, tiles + halved, cdiv(cdiv(K, 128 * tile.depth), splits))
 
 
 def make_tile(
-    problem: Problem, N: int, consumers: int, parts: int, width: int, *, swap: bool = False, partial: bool = False,
-    max_buffers: int = 4,
-) -> HopperTile:  # fmt: skip
-    spans = 1 if problem.gated else parts
+    problem: Problem, N: int, consumers: int, parts: int, width: int, *, swap: bool = False, partial: bool = False
+) -> HopperTile:
+    """Fill in what follows from the shape of a tile."""
+    area, spans = 64 * consumers * parts * width, 1 if problem.gated else parts
+    # The producer issues a stage in about 200 cycles, which small tiles would wait for, so theirs are twice as deep.
+    depth = 2 if area <= 64 * 128 and parts == 1 else 1
+    # The smallest tiles leave room for a second program: of the same kernel, or the start of the next.
+    resident = 2 if area <= 64 * 32 else 1
     staged = not (swap or partial) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
-    piece = 128 if problem.out and not partial else min(width, 128 // problem.out_bytes)
-    piece = width if swap else piece
-    buffers = min(max_buffers, spans * width // piece) if staged else 0
-    room = _SHARED_BYTES - consumers * buffers * 64 * piece * problem.out_bytes
-    stages = min(16, room // ((64 * consumers + parts * width) * 128))
+    piece = 128 if problem.out and not partial else min(width, 256 // max(2, problem.out_bytes))
+    room = _SHARED_BYTES // resident - _RESERVED_BYTES - staged * consumers * 64 * piece * problem.out_bytes
+    stages = room // ((64 * consumers + parts * width) * 128 * depth)
     promote = problem.blocked or not (problem.integer or problem.fast)
     one_w_scale = problem.w_rows == 128 and not swap and (partial or not problem.gated or N % 128 == 0)
-    return HopperTile(consumers, parts, width, stages, spans, piece, buffers, swap, partial, promote, one_w_scale)
+    return HopperTile(
+        consumers, parts, width, stages, spans, piece, staged, swap, partial, promote, one_w_scale, depth, resident
+    )
 
 
 def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
-    per_column_scales = problem.w_cols and (problem.w_rows == 1 or (problem.gated and N % 128))
+    """At most eleven, so that with the finishing kernel a weight never needs more than a dozen compilations."""
+    # A scale for each column and step takes 32 more registers for a part of 128.
+    lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
     if problem.gated:
-        yield make_tile(problem, N, 2, 2, 128)
-        if problem.out is None:
-            yield make_tile(problem, N, 2, 2, 64)
-            yield make_tile(problem, N, 1, 2, 32)
+        shapes = [(2, 2, 128)] * (lean or bool(problem.out)) + [(2, 2, 64), (1, 2, 32)] * (not problem.out)
     else:
-        if not per_column_scales:
-            yield make_tile(problem, N, 2, 2, 128)
-            yield make_tile(problem, N, 3, 1, 128)
-        yield make_tile(problem, N, 2, 1, 128)
-        yield make_tile(problem, N, 1, 1, 128)
-        if problem.out is None:
-            yield make_tile(problem, N, 1, 1, 64)
-            yield make_tile(problem, N, 1, 1, 32)
-            if M <= 16:
-                yield make_tile(problem, N, 1, 1, 16, swap=True)
+        shapes = [(2, 2, 128), (3, 1, 128), (1, 1, 128)] * lean + [(2, 1, 128)]
+        shapes += [(2, 1, 64), (1, 1, 64), (1, 1, 32)] * (not problem.out)
+    yield from (make_tile(problem, N, *shape) for shape in shapes)
     if M <= 16:
+        if not (problem.gated or problem.out):
+            yield make_tile(problem, N, 1, 1, 16, swap=True)
         yield make_tile(problem, N, 1, 1, 16, swap=True, partial=True)
     yield make_tile(problem, N, 1, 1, 64, partial=True)
     yield make_tile(problem, N, 2, 1, 128, partial=True)
@@ -77,10 +76,10 @@ def candidates(problem: Problem, M: int, N: int, K: int, units: int) -> list[Pla
         if not tile.partial:
             plans.append(Plan(tile, 1, "the least modelled time"))
             continue
-        tiles, steps = schedule(tile, 1, M, N, K, problem.halves, units).items, cdiv(K, 128)
+        tiles, steps = schedule(tile, 1, M, N, K, problem.halves, units).items, cdiv(K, 128 * tile.depth)
         for wanted in (1, 2, 3, 4, 6, 8, 12, 16):
             splits = cdiv(steps, cdiv(steps, wanted))
-            useful = problem.gated or problem.out if splits == 1 else tiles * splits <= units
+            useful = problem.gated or problem.out if splits == 1 else tiles * splits <= units * tile.resident
             if useful and splits == wanted and splits * M * N * problem.halves <= WORKSPACE_SUMS:
                 plans.append(Plan(tile, splits, "few tiles: a second kernel adds the shares of K and finishes them"))
     return plans

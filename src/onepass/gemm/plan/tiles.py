@@ -36,16 +36,13 @@ class HopperTile:
     stages: int
     spans: int  # parts that lie side by side in the result; a gated pair counts once
     piece: int  # columns that the epilogue handles at once
-    buffers: int  # pieces in shared memory for each consumer; 0 stores from registers
+    staged: bool  # results leave by TMA, a piece at a time; otherwise straight from registers
     swap: bool = False  # X is w and Y is a
     partial: bool = False
     promote: bool = False
     one_w_scale: bool = False  # a part lies within one row of (128, 128) blocks
-    group: int = 16
-    warm: bool = True
-    stagger: int = 0
-    x_in_registers: bool = False
-    paired_steps: bool = False
+    depth: int = 1  # blocks of 128 terms in a stage
+    resident: int = 1  # programs that fit on a multiprocessor
 
     @property
     def rows(self) -> int:
@@ -57,7 +54,7 @@ class HopperTile:
 
     @property
     def name(self) -> str:
-        return f"hopper {self.rows}x{self.cols}{' swapped' if self.swap else ''}"
+        return f"hopper {self.rows}x{self.cols}"
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,16 @@ def _normed(x: tl.tensor, recalled: tl.tuple, cols: tl.tensor, mask: tl.tensor, 
 
 
 @triton.jit
+def _column_sums(tile: tl.tensor) -> tl.tensor:
+    """By halving. `tl.sum(tile, 0)` across warps meets 32-way bank conflicts, which cost up to 20 µs on an H100."""
+    if tile.shape[0] == 1:
+        return tl.sum(tile, 0)
+    else:
+        top, bottom = tl.split(tl.permute(tl.reshape(tile, (2, tile.shape[0] // 2, tile.shape[1])), (1, 2, 0)))
+        return _column_sums(top + bottom)
+
+
+@triton.jit
 def norm_row_sums(
     dy: tl.tensor, x: tl.tensor, weight: tl.tensor, stats: tl.tensor, sums: tl.tensor,
     N: tl.tensor, dy_stride: tl.tensor, x_stride: tl.tensor, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
@@ -112,8 +122,8 @@ def norm_backward(
         mine = partials + tl.program_id(1).to(tl.int64) * 2 * N
         for i in tl.static_range(CHUNKS):
             at = left + i * BLOCK + tl.arange(0, BLOCK)
-            tl.store(mine + at, tl.sum(d_weight[i], 0), at < N)
-            tl.store(mine + N + at, tl.sum(d_bias[i], 0), at < N)
+            tl.store(mine + at, _column_sums(d_weight[i]), at < N)
+            tl.store(mine + N + at, _column_sums(d_bias[i]), at < N)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -147,7 +157,7 @@ def _launches(
     )
     main = Launch(
         norm_backward, index, (strips, chosen.programs), chosen.reason, M, N, dy_stride, x_stride, 1 / N,
-        **chosen.constants, STAGES=chosen.stages, ALIGN=align,
+        **chosen.constants, STAGES=chosen.stages, ALIGN=align, overlap=chosen.overlap,
     )  # fmt: skip
     finish = Launch(
         norm_parameter_grads, index, (layout.cdiv(N, adding.block), 2), adding.reason, chosen.programs, N,

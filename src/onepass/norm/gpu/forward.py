@@ -25,24 +25,21 @@ def _inverse_deviation(variance: tl.tensor, eps: tl.tensor, PRECISE: tl.constexp
 
 
 @triton.jit
-def _write(
-    centred: tl.tensor, rest: tl.tensor, rstd: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor,
-    cols: tl.tensor, mask: tl.tensor,
-) -> None:  # fmt: skip
+def _affine(
+    centred: tl.tensor, rest: tl.tensor, rstd: tl.tensor, weight: tl.tensor, bias: tl.tensor, cols: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     normed = tl.fma(centred, rstd[:, None], (-rest * rstd)[:, None])
-    if weight is not None and bias is not None:
-        normed = tl.fma(normed, read(weight, cols, mask), read(bias, cols, mask))
-    elif weight is not None:
-        normed *= read(weight, cols, mask)
-    elif bias is not None:
-        normed += read(bias, cols, mask)
-    tl.store(y[:, None] + cols, normed, mask)
+    if bias is None:
+        return normed if weight is None else normed * read(weight, cols, mask)
+    else:
+        return tl.fma(normed, constant(1.0, normed) if weight is None else read(weight, cols, mask), read(bias, cols, mask))
 
 
 @triton.jit
 def _hold(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, live: tl.tensor, N: tl.tensor, per_N: tl.tensor,
-    eps: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr,
+    eps: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Normalise rows that fit in registers. Returns their statistics, and which rows overflowed and were left out."""
     PRECISE: tl.constexpr = y.dtype.element_ty.primitive_bitwidth > 16
@@ -50,7 +47,7 @@ def _hold(
     pieces = ()
     for i in tl.static_range(CHUNKS):
         cols, mask = columns(i * BLOCK, live, N, BLOCK, i == CHUNKS - 1)
-        pieces += (read(x[:, None], cols, mask),)
+        pieces += (widen(tl.load(x[:, None] + cols, mask, 0.0, cache_modifier='.cg' if EARLY == 1 else '', eviction_policy='evict_first' if EARLY == 2 else '')),)
     total = tl.where(mask, pieces[CHUNKS - 1] - first[:, None], 0.0)
     for i in tl.static_range(CHUNKS - 1):
         total += pieces[i] - first[:, None]
@@ -69,9 +66,13 @@ def _hold(
     rstd = _inverse_deviation(tl.maximum(squares * per_N - rest * rest, 0.0), eps, PRECISE)
 
     fits = squares < float("inf")
+    results = ()
+    for i in tl.static_range(CHUNKS):  # all loads before any store, which they could not overtake
+        cols, mask = columns(i * BLOCK, live, N, BLOCK, i == CHUNKS - 1)
+        results += (_affine(pieces[i] - centre[:, None], rest, rstd, weight, bias, cols, mask),)
     for i in tl.static_range(CHUNKS):
         cols, mask = columns(i * BLOCK, live & fits, N, BLOCK, i == CHUNKS - 1)
-        _write(pieces[i] - centre[:, None], rest, rstd, weight, bias, y, cols, mask)
+        tl.store(y[:, None] + cols, results[i], mask, eviction_policy='evict_first' if EARLY == 3 else '')
     return (centre - first) + rest, rstd, live & ~fits
 
 
@@ -101,7 +102,8 @@ def _stream(
     written = live if SHRUNK else live & (squares < float("inf"))
     for start in range(0, N, BLOCK):
         cols, mask = columns(start, written, N, BLOCK, True)
-        _write(read(x[:, None], cols, mask) * factor - centre[:, None], rest, rstd, weight, bias, y, cols, mask)
+        centred = read(x[:, None], cols, mask) * factor - centre[:, None]
+        tl.store(y[:, None] + cols, _affine(centred, rest, rstd, weight, bias, cols, mask), mask)
     return (centre - first) + rest, rstd, live & ~written
 
 
@@ -115,21 +117,26 @@ def _save(stats: tl.tensor, rows: tl.tensor, mean: tl.tensor, rstd: tl.tensor, m
 def norm_forward(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, stats: tl.tensor,
     M: tl.tensor, N: tl.tensor, stride: tl.tensor, per_N: tl.float64, eps: tl.float64,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, ALIGN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
     COMPUTE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     N, per_N, eps = aligned(N, ALIGN), tl.full((), per_N, COMPUTE), tl.full((), eps, COMPUTE)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    x, y, live = x + rows * aligned(stride, ALIGN), y + rows * N, rows < M
+    stride, live = aligned(stride, ALIGN), rows < M
     if CHUNKS > 0:
-        mean, rstd, overflowed = _hold(x, weight, bias, y, live, N, per_N, eps, BLOCK, CHUNKS)
+        mean, rstd, left = _hold(x + rows * stride, weight, bias, y + rows * N, live, N, per_N, eps, BLOCK, CHUNKS, EARLY)
     else:
-        mean, rstd, overflowed = _stream(x, weight, bias, y, live, N, per_N, eps, BLOCK, False)
-    _save(stats, rows, mean, rstd, live & ~overflowed)
-    if tl.max(overflowed.to(tl.int32)) != 0:  # rare: values near the type's limit, infinities and NaN
-        mean, rstd, _ = _stream(x, weight, bias, y, overflowed, N, per_N, eps, BLOCK, True)
-        _save(stats, rows, mean, -rstd, overflowed)
+        mean, rstd, left = _stream(x + rows * stride, weight, bias, y + rows * N, live, N, per_N, eps, BLOCK, False)
+    _save(stats, rows, mean, rstd, live & ~left)
+    # Rare: values near the type's limit, infinities and NaN. A row at a time, so that it adds no registers.
+    pending = tl.where(left, tl.arange(0, ROWS), -1)
+    last = tl.max(pending, 0)
+    while last >= 0:
+        row = tl.program_id(0).to(tl.int64) * ROWS + last + tl.arange(0, 1)
+        shrunk = _stream(x + row * stride, weight, bias, y + row * N, row < M, N, per_N, eps, 512, True)
+        _save(stats, row, shrunk[0], -shrunk[1], row < M)
+        last = tl.max(tl.where(pending < last, pending, -1), 0)
 
 
 @prepared
@@ -137,7 +144,7 @@ def _launch(index: int, itemsize: int, M: int, N: int, stride: int, eps: float) 
     chosen = plan.forward(N, itemsize, device.facts(index))
     return Launch(
         norm_forward, index, (layout.cdiv(M, chosen.rows),), chosen.reason, M, N, stride, 1 / N, eps,
-        **chosen.constants, ALIGN=layout.alignment(N, stride),
+        **chosen.constants, ALIGN=layout.alignment(N, stride), EARLY=chosen.early, **({'maxnreg': chosen.programs} if chosen.programs else {}),
     )  # fmt: skip
 
 

@@ -16,15 +16,9 @@ _NOBODY = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _beats(a: tl.tensor, a_index: tl.tensor, b: tl.tensor, b_index: tl.tensor) -> tl.tensor:
-    """NaN beats every number, and the lower index wins a tie."""
-    top = max_nan(a, b)
-    return ((a == top) | (a != a)) & (~((b == top) | (b != b)) | (a_index < b_index))
-
-
-@triton.jit
-def _column_max(values: tl.tensor) -> tl.tensor:
-    return tl.reduce(values, 0, max_nan)
+def _if_top(values: tl.tensor, index: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """`index` where the value is the maximum. A NaN always is."""
+    return tl.where((values == top) | (values != values), index, _NOBODY)
 
 
 @triton.jit(do_not_specialize=["total", "P", "Q", "bits"])
@@ -75,16 +69,20 @@ def pool_max(
                     for i in tl.static_range(UNROLL):
                         at = cloud_features + chosen[i].to(tl.int64) * aligned(stride, ALIGN) + channels[None, :]
                         values += (widen(tl.load(at, (channels < C)[None, :])),)
-                    for i in tl.static_range(UNROLL):
-                        if winners is not None:
-                            owner = tl.where(_beats(values[i], chosen[i], best, owner), chosen[i], owner)
-                        best = max_nan(best, values[i])
+                    better = max_nan(best, values[0])
+                    for i in tl.static_range(1, UNROLL):
+                        better = max_nan(better, values[i])
+                    if winners is not None:
+                        owner = _if_top(best, owner, better)
+                        for i in tl.static_range(UNROLL):
+                            owner = tl.minimum(owner, _if_top(values[i], chosen[i], better))
+                    best = better
                 tl.debug_barrier()
                 queued, found = 0, found | queued
-        top = _column_max(best)
+        top = tl.reduce(best, 0, max_nan)
         tl.store(out + query * C + channels, tl.where(found != 0, top, 0.0), channels < C)
         if winners is not None:
-            lowest = tl.min(tl.where((best == top[None, :]) | (best != best), owner, _NOBODY), 0)
+            lowest = tl.min(_if_top(best, owner, top[None, :]), 0)
             tl.store(winners + query * C + channels, tl.where(found != 0, lowest, -1), channels < C)
 
 

@@ -1,0 +1,35 @@
+# `make run` and `make test` set up .venv on first use.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# Which PyTorch to install. PyPI's Linux wheel is the CUDA build, of several gigabytes, so only NVIDIA machines get it.
+FLAVOUR ?= $(shell if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then echo default; \
+	elif [ -e /dev/kfd ]; then echo rocm7.2; else echo cpu; fi)
+TORCH := torch==2.13.0$(if $(filter default,$(FLAVOUR)),,+$(FLAVOUR))
+
+.PHONY: run test lint
+
+run: .venv/.installed
+	$(BIN)/onepass bench --quick
+
+test: .venv/.tested
+	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+lint: .venv/.tested
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	@echo "Installing $(TORCH) and onepass into .venv"
+	$(PIP) '$(TORCH)' 2>/dev/null || \
+		$(PIP) '$(TORCH)' $(if $(filter default,$(FLAVOUR)),,--index-url https://download.pytorch.org/whl/$(FLAVOUR))
+	$(PIP) -e .
+	touch $@
+
+# PyTorch's CPU build brings no Triton. The tests then use the oldest supported one, to interpret and compile kernels.
+.venv/.tested: .venv/.installed
+	$(PIP) -e '.[test]' $(if $(filter cpu,$(FLAVOUR)),'triton==3.6.*')
+	touch $@

@@ -1,0 +1,112 @@
+"""The command line, the examples and the code in the docs, as a user runs them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import laspy
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+import onepass
+from onepass.bench import dense, run
+from onepass.cli import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def command(*args):
+    result = CliRunner().invoke(app, list(map(str, args)), env={"COLUMNS": "200"})
+    return result.exit_code, result.output
+
+
+def example(name, *args):
+    done = subprocess.run([sys.executable, ROOT / "examples" / name, *map(str, args)], capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_info_lists_every_op_with_its_backend():
+    code, output = command("info")
+    assert code == 0
+    for name in set(onepass.__all__) - {"FallbackWarning", "Quantized", "backend", "explain", "nn", "norm"}:
+        assert re.search(rf"^ *{name} .*numba", output, re.MULTILINE)
+
+
+def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
+    def no_compiler(function, **options):
+        raise RuntimeError("no compiler here")
+
+    monkeypatch.setattr(torch, "compile", no_compiler)  # which also saves a minute
+    code, output = command("bench", "--quick", "--json", tmp_path / "times.json")
+    assert code == 0 and "compiled could not run some cases: RuntimeError: no compiler here" in output
+    results = json.loads((tmp_path / "times.json").read_text())["results"]
+    for name in "layer_norm", "gelu_tanh", "quantize", "dequantize", "scaled_linear", "ball_pool", "host":
+        result = next(result for result in results if result["work"].startswith(name))
+        assert result["error"] <= result["tolerance"] and {"onepass", "eager"} <= set(result["microseconds"])
+        assert result["work"] in output
+
+
+@pytest.mark.parametrize("factor", [1.02, float("nan")])
+def test_bench_refuses_to_time_a_wrong_result(factor, tmp_path, monkeypatch):
+    dequantize = onepass.dequantize
+    monkeypatch.setattr(onepass, "dequantize", lambda q: dequantize(q) * factor)
+    code, output = command("bench", "dequantize", "--quick", "--json", tmp_path / "times.json")
+    assert code == 1 and "WRONG" in output
+    assert json.loads((tmp_path / "times.json").read_text())["results"][0]["microseconds"] == {}
+
+
+def test_a_peer_is_timed_through_torch_compile():
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    result = run.measure(next(dense.dequantize(device, True)), device, rounds=1)
+    assert result.skipped == {} and {"floor", "compiled"} <= set(result.microseconds)
+
+
+@pytest.mark.gpu
+def test_the_sweep_shows_every_candidate():
+    code, output = command("bench", "gemm", "--sweep", "--quick")
+    assert code == 0 and "64x64" in output and "128x128" in output
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [(["softmax"], "got 'softmax'; choose from"), (["--sweep"], "needs a GPU"), (["--json", "/no/such/x"], "folder")],
+)
+def test_bench_refuses_bad_arguments(args, message):
+    code, output = command("bench", *args)
+    assert code == 2 and message in output
+
+
+def test_lidar_example(tmp_path):
+    survey = laspy.create()
+    survey.header.offsets = [637000, 849000, 0]
+    survey.x, survey.y, survey.z = (np.random.default_rng(0).random((3000, 3)) * [99, 99, 9] + survey.header.offsets).T
+    survey.write(tmp_path / "a.las")
+    code, output = example("lidar_height.py", tmp_path / "a.las", "--out", tmp_path / "a.png")
+    assert code == 0 and "largest error in height: 0; balls that differ: 0" in output
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "cut.las").write_bytes((tmp_path / "a.las").read_bytes()[: -10 * survey.point_format.size])
+    code, output = example("lidar_height.py", tmp_path / "cut.las")
+    assert code == 1 and "its header promises 3000" in output
+
+
+def test_gpt2_example_from_a_saved_block(tmp_path):
+    shapes = {"x": (40, 64), "gamma": (64,), "beta": (64,), "up": (256, 64), "up_bias": (256,), "down": (64, 256)}
+    block = {name: torch.randn(shape).bfloat16() / 8 for name, shape in (shapes | {"down_bias": (64,)}).items()}
+    save_file(block | {"eps": torch.tensor(1e-5)}, tmp_path / "block.safetensors")
+    code, output = example("gpt2_mlp.py", tmp_path / "block.safetensors")
+    errors = [float(line.split()[-3]) for line in output.splitlines() if line.startswith("onepass")]
+    assert code == 0 and len(errors) == 4 and all(1e-3 < error < 0.06 for error in errors)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    names = {}
+    for block in blocks:
+        exec(block, names)

@@ -1,0 +1,137 @@
+"""Every kernel compiles for GPUs that are not here, and the product's configurations fit their chips.
+
+Each target is built by this file run as a script, in a process without the interpreter. ONEPASS_ALL_TARGETS=1 builds
+every kind of product in every configuration, which takes about half an hour on two cores.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import targets  # noqa: E402
+
+import onepass  # noqa: E402
+from onepass.quant.constants import group_of, scale_shape  # noqa: E402
+
+EVERYTHING = bool(os.environ.get("ONEPASS_ALL_TARGETS"))
+# The instruction that multiplies (INT8, FP8) on each chip. gfx1030 has no matrix unit, only dot products.
+MULTIPLY = {
+    "sm_80": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
+    "sm_86": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
+    "sm_89": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
+    "sm_90": (r"wgmma.*s8\.s8", r"wgmma.*e4m3\.e4m3"),
+    "sm_120": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
+    "gfx1030": (r"v_dot4", r"v_dot2"),
+    "gfx1100": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_f16"),
+    "gfx1151": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_f16"),
+    "gfx1201": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_fp8_fp8"),
+    "gfx942": (r"v_mfma_i32_\w+_i8", r"v_mfma_f32_\w+_f16"),
+}
+
+
+def build(what, arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, __file__, what, arch], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1100", "gfx1201"])
+def test_every_kernel_compiles(arch):
+    built = build("families", arch)
+    assert {kernel["name"] for kernel in built} == {
+        "norm_forward", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
+        "activation_backward", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales", "grid_clear",
+        "grid_place", "grid_block_totals", "grid_running_sum", "pool_max", "pool_scatter",
+    }  # fmt: skip
+    assert [kernel for kernel in built if kernel["spilled"]] == []
+    for kernel in built:
+        if kernel["name"].startswith(("quant_encode", "quant_decode", "activation", "norm_forward")):
+            assert kernel["loads_16_bytes"], kernel
+
+
+@pytest.mark.parametrize("arch", targets.DEVICES)
+def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
+    built = build("products", arch)
+    assert len(built) >= 6
+    assert [kernel for kernel in built if kernel["spilled"] or not kernel["multiplies"]] == []
+    assert max(kernel["shared"] for kernel in built) <= targets.SHARED_KIB.get(arch, 64) * 1024
+    assert arch != "sm_90" or any(kernel["name"] == "gemm_hopper" for kernel in built)
+
+
+def _empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def _families():
+    def both_ways(function, *tensors):
+        result = function(*(tensor.requires_grad_() for tensor in tensors))
+        result.backward(torch.empty_like(result))
+
+    for N, dtype in (768, torch.bfloat16), (4096, torch.float32), (70000, torch.float64):
+        both_ways(lambda x, w: onepass.layer_norm(x, len(w), w, w), _empty(64, N, dtype=dtype), _empty(N, dtype=dtype))
+    for dtype in torch.float16, torch.float64:
+        both_ways(onepass.gelu_tanh, _empty(100001, dtype=dtype))
+    for dtype, per in (torch.float8_e4m3fn, "tensor"), (torch.float8_e5m2, "row"), (torch.int8, (128, 128)):
+        onepass.dequantize(onepass.quantize(_empty(1001, 1001 if per == "tensor" else 1024), dtype, per))
+    for P, dtype in (512, torch.float64), (24000, torch.float32):
+        cloud = _empty(1, P, 3, dtype=dtype)
+        both_ways(lambda features, cloud=cloud: onepass.ball_pool(cloud, cloud, features, 0.1), _empty(1, P, 64, dtype=dtype))
+
+
+def _products(gpu, built):
+    """Each configuration that the planner picks for some shape. By default the fused kinds get only their largest."""
+    from kinds import KINDS, problem_of
+
+    from onepass.gemm import plan as planner
+    from onepass.gemm.gpu import launcher
+
+    def operand(rows, K, dtype, per):
+        codes = _empty(rows, K, dtype=dtype)
+        scale = _empty(*scale_shape(codes.shape, group_of(per)), dtype=torch.float32)
+        return codes if dtype.itemsize > 1 else onepass.Quantized(codes, scale, per)
+
+    for kind, (a_type, a_per, w_type, w_per, options) in KINDS.items():
+        problem, picked = problem_of(kind), {}
+        for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
+            for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):
+                for gluon in True, False:
+                    plan = planner.choose(problem, M, N, K, gpu, gluon)
+                    picked.setdefault(plan.tile, (plan, M, N, K))
+        chosen = list(picked.values())
+        if not (EVERYTHING or kind in ("fp8", "int8")):
+            chosen = [max(chosen, key=lambda entry: entry[0].tile.rows * entry[0].tile.cols)]
+        for plan, M, N, K in chosen:
+            rows, first = N * problem.halves, len(built)
+            extras = {**options, "residual": _empty(M, N) if "residual" in options else None}
+            with launcher.forcing(plan):
+                onepass.scaled_linear(operand(M, K, a_type, a_per), operand(rows, K, w_type, w_per), _empty(rows), **extras)
+            wanted = MULTIPLY[gpu.arch][w_type != torch.int8] if problem.a else r"mma|mfma|v_dot2|v_fma"
+            if plan.tile.rows <= 16 and gpu.sm == 90:
+                wanted = "mma"
+            for kernel in built[first:]:
+                vector_only = kernel.name in ("gemm_finish", "gemm_matvec")
+                yield kernel, {"plan": f"{kind}: {plan.name}", "multiplies": vector_only or bool(re.search(wanted, kernel.assembly))}
+
+
+if __name__ == "__main__":
+    what, arch = sys.argv[1:]
+    built = targets.pretend(arch)
+    with onepass.backend("triton"):
+        if what == "families":
+            _families()
+        found = [(kernel, {}) for kernel in built] if what == "families" else list(_products(targets.DEVICES[arch], built))
+    wide = r"ld\.global\.v(4\.b32|2\.b64)|_load_b128"
+    report = [
+        {"name": kernel.name, **facts, **dict(zip(("registers", "spilled"), kernel.usage(), strict=True)),
+         "shared": kernel.kernel.metadata.shared, "loads_16_bytes": bool(re.search(wide, kernel.assembly))}
+        for kernel, facts in found
+    ]  # fmt: skip
+    print(json.dumps(report))
