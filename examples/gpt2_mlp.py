@@ -1,7 +1,7 @@
 """One MLP block of GPT-2, on activations from real text, in 8 bits: its error and its time beside PyTorch's.
 
-    python examples/gpt2_mlp.py openai-community/gpt2 --save block.safetensors
-    python examples/gpt2_mlp.py block.safetensors        # needs no network
+python examples/gpt2_mlp.py openai-community/gpt2 --save block.safetensors
+python examples/gpt2_mlp.py block.safetensors        # needs no network
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Each lidar point's height above the lowest point within a radius, checked against SciPy and drawn as a map.
 
-    python examples/lidar_height.py survey.las --radius 6
+python examples/lidar_height.py survey.las --radius 6
 """
 
 import argparse

@@ -15,7 +15,8 @@ KINDS = {
     "strips": (INT8, (128, 128), INT8, (1, 128), {"residual": True}),
     "gated": (E4M3, "tensor", E4M3, (128, 128), {"activation": "swiglu", "residual": True}),
     "gated codes": (INT8, "row", INT8, "row", {"activation": "geglu", "quantize_to": INT8}),
-    "weight only": (torch.bfloat16, "tensor", E4M3, "row", {}),
+    "weight only": (torch.bfloat16, "tensor", E4M3, "row", {"residual": True}),
+    "weight only, blocks": (torch.float16, "tensor", INT8, (1, 128), {"activation": "swiglu"}),
 }
 
 

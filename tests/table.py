@@ -39,7 +39,9 @@ def _codes(on, *shape):
 
 
 def _linear(a, a_scale, w, w_scale, bias, **options):
-    return onepass.scaled_linear(onepass.Quantized(a, a_scale, "row"), onepass.Quantized(w, w_scale, "row"), bias, **options)
+    return onepass.scaled_linear(
+        onepass.Quantized(a, a_scale, "row"), onepass.Quantized(w, w_scale, "row"), bias, **options
+    )
 
 
 def _solve(x, gamma, beta):

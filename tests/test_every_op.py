@@ -156,7 +156,9 @@ def test_in_forked_dataloader_workers(op):
         return [result.detach().float() for result in torch.utils._pytree.tree_leaves(op.call(*tensors))]
 
     expected = work(None)  # the parent's threads are running by the time it forks
-    loader = torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=60)
+    loader = torch.utils.data.DataLoader(
+        [0, 1], num_workers=2, collate_fn=work, multiprocessing_context="fork", timeout=60
+    )
     for got in loader:
         assert_same(got, expected)
 

@@ -85,15 +85,15 @@ def test_the_portable_kernel_as_nvidia_gets_it(on_triton, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("N", [384, 331])
-@pytest.mark.parametrize("kind", list(KINDS)[:-1])
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_hopper_configuration(on_triton, kind, N):
     if facts(0).sm != 90:
         pytest.skip("needs a Hopper GPU")
     problem, tiles = problem_of(kind), {}
-    for M in 13, 200:
+    for M in 13, 27, 200:
         for plan in planner.candidates(problem, M, N, 2704, facts(0)):
             tiles[plan.tile] = M, plan
     for M, plan in tiles.values():
         run(on_triton, kind, plan, M, N, 2704)  # more steps than any ring has stages, and a ragged last one
-        if not (plan.tile.partial or plan.tile.swap):
+        if not plan.tile.partial and M == 200:
             run(on_triton, kind, plan, 9400, N, 400)  # several tiles for each program, and half tiles

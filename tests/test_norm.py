@@ -44,7 +44,11 @@ def test_against_extended_precision(on, shape, dtype):
 def test_random_shapes(on):
     rng = random.Random(1)
     for _ in range(6 if on.interpreted else 16):
-        M, N, dtype = int(2 ** rng.uniform(0, 5 if on.interpreted else 11)), int(2 ** rng.uniform(1, 12)), rng.choice(FLOATS)
+        M, N, dtype = (
+            int(2 ** rng.uniform(0, 5 if on.interpreted else 11)),
+            int(2 ** rng.uniform(1, 12)),
+            rng.choice(FLOATS),
+        )
         x, *rest = sample(on, M, N, dtype)
         check(x * 2 ** rng.uniform(-6, 6) + rng.uniform(-3, 3), *rest, slack=32)
 

@@ -125,9 +125,9 @@ def test_a_large_cloud_takes_the_grid_and_a_small_one_does_not(on_triton):
         assert plan.search(8, 24000, 6000, 64, 4, gpu).grid and not plan.search(4, 512, 64, 32, 4, gpu).grid
         return
     points, features = on_triton(torch.rand(2, 24000, 3)), on_triton.randn(2, 24000, 8)
-    assert kernels(onepass.ball_pool, points[:, :512].clone(), points[:, :64].clone(), features[:, :512].clone(), 0.1) == [
-        "pool_max"
-    ]
+    assert kernels(
+        onepass.ball_pool, points[:, :512].clone(), points[:, :64].clone(), features[:, :512].clone(), 0.1
+    ) == ["pool_max"]
     assert "grid_place" in kernels(onepass.ball_pool, points, points, features, 0.07)
     check(points, points[:, :2000], features, 0.07)
 
@@ -153,7 +153,9 @@ def test_bad_points_do_not_crowd_the_grid(spoil):
     if spoil != "radius 0":
         points[: P // 2 if spoil == "padding" else 1] = torch.nan if spoil == "padding" else spoil
     starts = np.empty(2**bits + 1, np.int32)
-    grid_build(0, 1, points.ravel(), starts, np.empty(3 * P, np.float32), np.empty(P, np.int32), P, bits, cells_per_unit(r2))
+    grid_build(
+        0, 1, points.ravel(), starts, np.empty(3 * P, np.float32), np.empty(P, np.int32), P, bits, cells_per_unit(r2)
+    )
     assert np.diff(starts).max() <= 12
 
 
@@ -190,4 +192,6 @@ def test_memory_is_linear_and_nothing_syncs(radius):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.max_memory_allocated() - before - result.nbytes < 48 * 10**6  # 28 bytes a point, and the queues
-    np.testing.assert_array_equal(wide(result[:, -20:]), oracles.ball_pool(points, points[:, -20:], features, radius)[0])
+    np.testing.assert_array_equal(
+        wide(result[:, -20:]), oracles.ball_pool(points, points[:, -20:], features, radius)[0]
+    )

@@ -53,7 +53,9 @@ def test_computed_and_given_scales(on, dtype, per):
         q = check(x, dtype, per)
         check(x, dtype, per, q.scale * 0.37)
         for out in None, torch.float64:
-            oracles.assert_rounded_once(onepass.dequantize(q, out), oracles.values_of(q), 1, np.abs(oracles.values_of(q)))
+            oracles.assert_rounded_once(
+                onepass.dequantize(q, out), oracles.values_of(q), 1, np.abs(oracles.values_of(q))
+            )
 
 
 @pytest.mark.parametrize("per", ["tensor", "row"])
@@ -67,7 +69,9 @@ def test_every_tie_and_its_neighbours_under_awkward_scales(either_conversion, dt
     on, values = either_conversion, oracles.code_values(dtype)
     count = 8 if on.interpreted else 4000
     mantissas = np.concatenate([1 + np.random.default_rng(0).random(count), 2 - 2.0**-23 * np.arange(1, 3), [1.0]])
-    scales = (mantissas * 2.0 ** np.random.default_rng(1).integers(-140, 110, len(mantissas))).astype(np.float32)[:, None]
+    scales = (mantissas * 2.0 ** np.random.default_rng(1).integers(-140, 110, len(mantissas))).astype(np.float32)[
+        :, None
+    ]
     ties = (scales * (values[1:] + values[:-1]) / 2).astype(np.float32)
     x = np.concatenate([(ties.view(np.int32) + step).clip(0).view(np.float32) for step in range(-2, 3)], 1)
     check(on(np.concatenate([x, -x], 1)), dtype, "row", on(scales))

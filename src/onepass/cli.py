@@ -32,7 +32,9 @@ def _devices() -> list[torch.device]:
 def info() -> None:
     """Print the devices, and which backend each op gets on them."""
     console, devices = Console(highlight=False), _devices()
-    console.print(", ".join(f"{name} {value}" for name, value in report.machine(devices[0]).items() if name != "device"))
+    console.print(
+        ", ".join(f"{name} {value}" for name, value in report.machine(devices[0]).items() if name != "device")
+    )
     with warnings.catch_warnings(action="ignore", category=onepass.FallbackWarning):  # the reason is printed anyway
         choices = [backends.choose(device) for device in devices]
     for device, (name, reason) in zip(devices, choices, strict=True):
@@ -50,7 +52,9 @@ def info() -> None:
 def bench(
     ops: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(run.OPS)}; all by default.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="One or two shapes for each op.")] = False,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write the times here.")] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write the times here.")
+    ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="With gemm: time every tile beside the planner's.")] = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
 ) -> None:

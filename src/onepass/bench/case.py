@@ -14,7 +14,7 @@ Timed = Callable[[], Any]
 
 @dataclass(frozen=True)
 class Race:
-    """One piece of work, ready to run. The peers, among them the "floor", are built on demand, as building one may fail.
+    """One piece of work, ready to run. The peers, the "floor" among them, are built on demand, as that may fail.
 
     `error()` compares our result with float64, and must not exceed `tolerance`.
     """

@@ -42,9 +42,11 @@ def _differentiable(
             return None
         if mode == "forward":
             return lambda: [function(*inputs)]
-        return backward_of(function, inputs, grad) if mode == "backward" else lambda: backward_of(function, inputs, grad)()
+        return (
+            backward_of(function, inputs, grad) if mode == "backward" else lambda: backward_of(function, inputs, grad)()
+        )
 
-    def floor() -> Timed:
+    def floor() -> Any:
         add = partial(torch.add, x, grad)
         return {"forward": x.clone, "backward": add, "both": lambda: (x.clone(), add())}[mode]
 

@@ -72,7 +72,7 @@ def _with_quantising(shape: Shape, device: torch.device) -> Race:
 
     peers: dict[str, Any] = {
         "bf16": lambda: bound(F.linear, x, weight),
-        "comfy-kitchen": lambda: bound(kitchen and kitchen.int8_linear, x, w.codes, w.scale.view(-1)),
+        "comfy-kitchen": lambda: bound(kitchen.int8_linear if kitchen else None, x, w.codes, w.scale.view(-1)),
     }
     return Race(ours, lambda: _error(ours(), x, w), 0.012, peers)  # INT8 leaves 0.009 on rows of normal values
 

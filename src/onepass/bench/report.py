@@ -22,7 +22,11 @@ def machine(device: torch.device) -> dict[str, str]:
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "onepass": onepass.__version__,
-        **{name: versions[name] for name in ("torch", "triton", "numba", "liger-kernel", "comfy-kitchen") if name in versions},
+        **{
+            name: versions[name]
+            for name in ("torch", "triton", "numba", "liger-kernel", "comfy-kitchen")
+            if name in versions
+        },
     }
 
 
@@ -42,11 +46,15 @@ def tables(results: list[Result]) -> Iterator[Table]:
     """One for each kind of work. A peer's column is its time over ours, so above 1 onepass is faster."""
     for work in dict.fromkeys(result.work for result in results):
         rows = [result for result in results if result.work == work]
-        peers = [name for name in dict.fromkeys(itertools.chain(*(row.microseconds for row in rows))) if name != "onepass"]
+        peers = [
+            name for name in dict.fromkeys(itertools.chain(*(row.microseconds for row in rows))) if name != "onepass"
+        ]
         table = _table(work, *peers)
         for row in rows:
             times = row.microseconds
-            table.add_row(*_start(row), *(f"{times[name] / times['onepass']:.2f}x" if name in times else "" for name in peers))
+            table.add_row(
+                *_start(row), *(f"{times[name] / times['onepass']:.2f}x" if name in times else "" for name in peers)
+            )
         yield table
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass.activation.constants import GATED, PLAIN
-from onepass.gemm.constants import MAX_INT32_TERMS, MAX_SIZE
+from onepass.gemm.constants import MAX_CODES, MAX_INT32_TERMS, MAX_SIZE
 from onepass.quant.constants import CODE_TYPES, STRIP, TENSOR, scale_shape
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
@@ -50,6 +50,9 @@ def _check_operands(a: Tensor, w: Tensor) -> None:
     for name, size in ("M", math.prod(a.shape[:-1])), ("N", w.shape[0]), ("K", w.shape[1]):
         if size > MAX_SIZE:
             raise checks.ShapeError(f"{name} must be at most {MAX_SIZE}, got {size}")
+    for name, operand in ("a", a), ("w", w):
+        if operand.numel() > MAX_CODES:
+            raise checks.ShapeError(f"{name} must hold at most {MAX_CODES} values, got {operand.numel()}")
 
 
 def _check_gate(gate: Tensor, shape: tuple[int, ...], a: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from onepass.gemm.constants import MAX_INT32_TERMS
 from onepass.quant.constants import Format
 
 
@@ -33,3 +34,7 @@ class Problem:
     @property
     def halves(self) -> int:
         return 2 if self.gated else 1
+
+    def overflows(self, K: int) -> bool:
+        """Whether integer sums need more than 32 bits."""
+        return self.integer and not self.blocked and K > MAX_INT32_TERMS

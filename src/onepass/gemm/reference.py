@@ -1,5 +1,6 @@
 """The scaled product in plain PyTorch."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,12 +13,13 @@ from onepass.quant.constants import FORMATS, STRIP
 from onepass.quant.reference import quantize, spread
 
 
-def _operand(codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> tuple[Tensor, Tensor | float]:
+def _operand(codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> tuple[Tensor, Tensor]:
     """A float32 matrix, and the column of scales that is still to be applied to it."""
     values = codes.float()
     if scale is not None and group[1]:
         values, scale = values * spread(scale, codes.shape, group), None
-    return values.reshape(math.prod(codes.shape[:-1]), codes.shape[-1]), 1.0 if scale is None else scale.reshape(-1, 1)
+    column = values.new_ones(1, 1) if scale is None else scale.reshape(-1, 1)
+    return values.reshape(math.prod(codes.shape[:-1]), codes.shape[-1]), column
 
 
 def scaled_linear(
@@ -27,13 +29,14 @@ def scaled_linear(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     (x, x_scale), (y, y_scale) = _operand(a, a_scale, a_group), _operand(w, w_scale, w_group)
     if a.dtype == torch.int8 and not (a_group[1] or w_group[1]):  # float32 holds a sum of 1024 products exactly
-        sums = sum((p @ q.T).long() for p, q in zip(x.split(1024, 1), y.split(1024, 1), strict=True))
+        parts = zip(x.split(1024, 1), y.split(1024, 1), strict=True)
+        sums = functools.reduce(torch.add, ((p @ q.T).long() for p, q in parts))
     else:
         sums = x @ y.T
     shape = (*a.shape[:-1], len(w))
     if dtype == torch.int32:
-        return torch.as_tensor(sums).int().reshape(shape), None
-    z = (sums * (x_scale * (y_scale.T if isinstance(y_scale, Tensor) else y_scale))).reshape(shape)
+        return sums.int().reshape(shape), None
+    z = (sums * (x_scale * y_scale.T)).reshape(shape)
     if bias is not None:
         z = z + bias.float()
     if activation in GATED:

@@ -1,6 +1,7 @@
 """Launch configurations for the norm kernels, from sizes and device facts alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from onepass.runtime.device import Device
 from onepass.runtime.layout import cdiv, next_power_of_2
@@ -21,11 +22,9 @@ class Plan:
     reason: str
     programs: int = 0  # backward: how many programs share the rows
     stages: int = 1  # backward: how many steps ahead it loads
-    overlap: bool = True
-    early: int = 0
 
     @property
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, Any]:
         return {"ROWS": self.rows, "BLOCK": self.block, "CHUNKS": self.chunks, "num_warps": self.warps}
 
 

@@ -1,6 +1,7 @@
 """The quantisation family's Triton backend."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -126,7 +127,7 @@ def quant_scales(
 
 def _converting(
     encoding: bool, tiles: tiling.Tiling, index: int, dtype: torch.dtype, group: Sequence[int], M: int, N: int,
-    stride: int, **constants: bool,
+    stride: int, **constants: Any,
 ) -> Launch:  # fmt: skip
     native = (plan.native_encode if encoding else plan.native_decode)(device.facts(index))
     return Launch(

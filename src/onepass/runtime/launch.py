@@ -44,6 +44,9 @@ class Launch:
     The first call for each set of dtypes and alignments goes through Triton's own dispatch. Later ones hand bare
     addresses to the compiled kernel's launcher. Kernels see FP8 tensors as uint8, because Triton refuses the FP8 types
     on chips that lack them. Every kernel must call `gpu_math.begin()` before it touches memory.
+
+    `overlap=False` holds the launch back until the previous kernel has ended. Resident programs that share the work
+    equally need that: started early, they land unevenly on the multiprocessors.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """The plan that elementwise kernels share: which tile of a matrix one program gets."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from onepass.runtime.device import Device
 from onepass.runtime.layout import alignment, cdiv, next_power_of_2
@@ -17,7 +18,7 @@ class Tiling:
         return cdiv(M, self.rows) * cdiv(N, self.block)
 
     @property
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, Any]:
         return {"ROWS": self.rows, "BLOCK": self.block, "num_warps": self.warps}
 
 

@@ -52,7 +52,7 @@ def block_scales(
 ) -> tl.tensor:
     """The scales of rows `index` of an operand, for the 128 terms numbered `block`, or for its last ones."""
     blocks = (K + 127) // 128
-    return tl.load(scale + tl.cast(index // GROUP_ROWS, tl.int64) * blocks + tl.minimum(block, blocks - 1))
+    return tl.load(scale + (index // GROUP_ROWS * blocks + tl.minimum(block, blocks - 1)))
 
 
 @triton.jit
@@ -169,8 +169,8 @@ def gemm_finish(
     begin()
     e = Around(a_scale, w_scale, bias, gate, residual, out, out_scale, M, N, K, gate_repeat, gate_stride,
                residual_stride)  # fmt: skip
-    left, width = tl.program_id(0) * 128, aligned(N, ALIGN) * P.halves
-    rows, cols = tl.program_id(1) * ROWS + tl.arange(0, ROWS), left + tl.arange(0, 128)
+    left, width = tl.program_id(0) % tl.cdiv(N, 128) * 128, aligned(N, ALIGN) * P.halves
+    rows, cols = tl.program_id(0) // tl.cdiv(N, 128) * ROWS + tl.arange(0, ROWS), left + tl.arange(0, 128)
     at, mask = _matrix(partials, rows, width, cols, False), (rows < M)[:, None] & (cols < aligned(N, ALIGN))[None, :]
     sums, up = tl.zeros((ROWS, 128), partials.dtype.element_ty), tl.zeros((ROWS, 128), partials.dtype.element_ty)
     for first in range(0, splits, 4):

@@ -72,9 +72,9 @@ def _launches(
     gpu, problem, (M, N, K, *_) = device.facts(index), describe(*kind), sizes
     plan = forced or planner.choose(problem, M, N, K, gpu, gluon)
     tile, width, align = plan.tile, N * problem.halves, math.gcd(N, 128) if tidy else 1
-    shared = {"P": problem, "ALIGN": align, "NATIVE": native_encode(gpu)}
+    shared: dict[str, Any] = {"P": problem, "ALIGN": align, "NATIVE": native_encode(gpu)}
     if isinstance(tile, HopperTile):
-        module = importlib.import_module("onepass.gemm.gpu.hopper_launch")
+        module = importlib.import_module("onepass.gemm.gpu.hopper.launch")
         product = module.HopperLaunch(index, plan, problem, sizes, strides, align)
     else:
         reason = plan.reason + (f"; {_gluon_failure}" if _gluon_failure else "")
@@ -85,7 +85,7 @@ def _launches(
         )  # fmt: skip
     finish = None
     if tile.partial:
-        grid = layout.cdiv(N, 128), layout.cdiv(M, _FINISH_ROWS)
+        grid = (layout.cdiv(N, 128) * layout.cdiv(M, _FINISH_ROWS),)
         finish = Launch(gemm_finish, index, grid, plan.reason, *sizes, plan.splits, **shared, ROWS=_FINISH_ROWS)
     integer = torch.int64 if getattr(tile, "wide", False) else torch.int32
     sum_type = integer if problem.integer and not problem.blocked else torch.float32
@@ -134,11 +134,12 @@ def scaled_linear(
     call = a.get_device(), kind, sizes, (a_stride, w_stride), forced, not misaligned
     try:
         _run(_launches(*call, gluon_usable()), a, w, around)
-    except (ImportError, AttributeError, TypeError, triton.compiler.CompilationError) as error:
-        # Gluon is experimental, and its interface moves between Triton releases.
-        if not (gluon_usable() and planner.suits_hopper(describe(*kind), K, device.facts(call[0]))) or forced:
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Gluon is experimental: another Triton release can fail anywhere from import to launch
+        if forced or not gluon_usable() or device.facts(call[0]).sm != 90:
             raise
-        _gluon_failure = f"the Hopper kernel does not build with Triton {triton.__version__} ({type(error).__name__})"
+        _gluon_failure = f"the Hopper kernel fails with Triton {triton.__version__} ({type(error).__name__})"
         backends.warn_once(f"onepass.scaled_linear is using its slower portable kernel, because {_gluon_failure}")
         _run(_launches(*call, False), a, w, around)
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from onepass.gemm.constants import WORKSPACE_SUMS
 from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime.layout import cdiv
 
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 3584  # the system's kilobyte, the barriers, and the scratch space of layout conversions
-WORKSPACE_SUMS = 1 << 22
 
 
 class Schedule(NamedTuple):
@@ -37,37 +37,46 @@ def make_tile(
 ) -> HopperTile:
     """Fill in what follows from the shape of a tile."""
     area, spans = 64 * consumers * parts * width, 1 if problem.gated else parts
+    y_bytes = 2 if problem.a is None else 1
     # The producer issues a stage in about 200 cycles, which small tiles would wait for, so theirs are twice as deep.
-    depth = 2 if area <= 64 * 128 and parts == 1 else 1
+    depth = 2 if area <= 64 * 128 // y_bytes and parts == 1 else 1
     # The smallest tiles leave room for a second program: of the same kernel, or the start of the next.
     resident = 2 if area <= 64 * 32 else 1
-    staged = not (swap or partial) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
-    piece = 128 if problem.out and not partial else min(width, 256 // max(2, problem.out_bytes))
+    staged = not partial and not (swap and width < 64) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
+    piece = 128 if problem.out and not partial else min(width, 256 // max(2 * problem.halves, problem.out_bytes))
+    piece = width if swap else piece
     room = _SHARED_BYTES // resident - _RESERVED_BYTES - staged * consumers * 64 * piece * problem.out_bytes
-    stages = room // ((64 * consumers + parts * width) * 128 * depth)
+    stages = room // ((64 * consumers + parts * width * y_bytes) * 128 * depth)
     promote = problem.blocked or not (problem.integer or problem.fast)
     one_w_scale = problem.w_rows == 128 and not swap and (partial or not problem.gated or N % 128 == 0)
+    movable = swap or N % 128 == 0 or not (one_w_scale or (problem.out and not partial))
     return HopperTile(
-        consumers, parts, width, stages, spans, piece, staged, swap, partial, promote, one_w_scale, depth, resident
-    )
+        consumers, parts, width, stages, spans, piece, staged, swap, partial, promote, one_w_scale, depth, resident,
+        movable, 32 // y_bytes,
+    )  # fmt: skip
 
 
 def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
-    """At most eleven, so that with the finishing kernel a weight never needs more than a dozen compilations."""
+    plain = not (problem.gated or problem.out)  # all that a swapped tile can finish by itself
+    few_rows = [(1, 1, 16 if M <= 16 else 32)] * (M <= 32)
+    if problem.a is None:
+        for shape in few_rows + [(1, 1, 64), (2, 1, 64), (2, 1, 128)]:
+            yield from (make_tile(problem, N, *shape, swap=True, partial=partial) for partial in {True, not plain})
+        return
     # A scale for each column and step takes 32 more registers for a part of 128.
     lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
     if problem.gated:
-        shapes = [(2, 2, 128)] * (lean or bool(problem.out)) + [(2, 2, 64), (1, 2, 32)] * (not problem.out)
+        shapes = [(2, 2, 128)] * (not problem.blocked or bool(problem.out))
+        shapes += [(2, 2, 64), (1, 2, 32)] * (not problem.out)
     else:
-        shapes = [(2, 2, 128), (3, 1, 128), (1, 1, 128)] * lean + [(2, 1, 128)]
+        shapes = [(2, 2, 128), (3, 1, 128), (1, 1, 128)] * lean + [(2, 1, 128)] * (lean or bool(problem.out))
         shapes += [(2, 1, 64), (1, 1, 64), (1, 1, 32)] * (not problem.out)
     yield from (make_tile(problem, N, *shape) for shape in shapes)
-    if M <= 16:
-        if not (problem.gated or problem.out):
-            yield make_tile(problem, N, 1, 1, 16, swap=True)
-        yield make_tile(problem, N, 1, 1, 16, swap=True, partial=True)
+    for shape in few_rows:
+        yield from (make_tile(problem, N, *shape, swap=True, partial=partial) for partial in {True, not plain})
     yield make_tile(problem, N, 1, 1, 64, partial=True)
-    yield make_tile(problem, N, 2, 1, 128, partial=True)
+    if lean:
+        yield make_tile(problem, N, 2, 1, 128, partial=True)
 
 
 def candidates(problem: Problem, M: int, N: int, K: int, units: int) -> list[Plan]:
@@ -83,12 +92,3 @@ def candidates(problem: Problem, M: int, N: int, K: int, units: int) -> list[Pla
             if useful and splits == wanted and splits * M * N * problem.halves <= WORKSPACE_SUMS:
                 plans.append(Plan(tile, splits, "few tiles: a second kernel adds the shares of K and finishes them"))
     return plans
-
-
-def microseconds(plan: Plan, problem: Problem, M: int, N: int, K: int, units: int) -> float:
-    tile = plan.tile
-    work = schedule(tile, plan.splits, M, N, K, problem.halves, units)
-    waves = cdiv(work.whole, units) + 0.6 * (work.items > work.whole)
-    x, y = 64 * tile.consumers, tile.parts * tile.width
-    step = max(x * y / 45000, (x + y) / 700, 0.13)
-    return waves * (work.steps * step + x * y / 40000) + 2 * tile.partial

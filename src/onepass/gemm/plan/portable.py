@@ -4,10 +4,7 @@ The rules for large operands were tuned by comfy-kitchen on an RX 9070 XT (gfx12
 does a 128x128 grid that leaves units idle. Other chips follow them, as far as their registers and shared memory allow.
 """
 
-from dataclasses import replace
-
-from onepass.gemm.constants import MAX_INT32_TERMS
-from onepass.gemm.plan.hopper import WORKSPACE_SUMS
+from onepass.gemm.constants import WORKSPACE_SUMS
 from onepass.gemm.plan.tiles import Plan, Tile
 from onepass.gemm.problem import Problem
 from onepass.quant.plan import native_decode
@@ -40,26 +37,46 @@ def _rule(M: int, N: int, K: int, gpu: Device) -> tuple[Shape, str]:
     return _SHAPES[4], "many tiles, long sums"
 
 
+def _within_registers(shape: Shape, problem: Problem, wide: bool, gpu: Device) -> Shape:
+    """The nearest shape that spills no registers on this chip, as `tests/test_targets.py` shows by compiling it."""
+    rows, cols, depth, warps = shape
+    heavy = problem.blocked or problem.gated or wide  # these keep two or three sums for each element
+    if heavy:
+        rows = min(rows, 64)
+        cols = min(cols, 64) if problem.gated and not problem.out else cols
+    if not gpu.amd:
+        decoded = not (problem.integer or _native_fp8(problem, gpu))
+        return (
+            rows,
+            cols,
+            min(depth, 64) if heavy and decoded else depth,
+            8 if rows * cols * problem.halves >= 64 * 128 else 4,
+        )
+    # gfx11 holds each operand twice, once in each half of a wave, and gfx10 has no matrix unit at all.
+    if heavy or gpu.arch.startswith(("gfx10", "gfx11")) or problem.a is None or rows < cols:
+        warps = min(16, rows * cols // (16 * gpu.warp))
+    if gpu.arch.startswith("gfx10"):
+        depth = 16 if heavy or problem.a is None else 32
+    elif gpu.arch.startswith("gfx11"):
+        depth = min(depth, 32 if heavy else 64)
+    elif heavy or problem.a is None:
+        depth = min(depth, 64)
+    return rows, cols, depth, warps
+
+
 def _fit(shape: Shape, problem: Problem, M: int, N: int, K: int, gpu: Device) -> Tile:
     """Adapt a shape to the problem's needs and the chip's limits."""
     rows, cols, depth, warps = shape
-    native_fp8 = _native_fp8(problem, gpu)
+    native_fp8, wide = _native_fp8(problem, gpu), problem.overflows(K)
     promote = native_fp8 and gpu.sm > 0 and not problem.fast
-    wide = problem.integer and not problem.blocked and K > MAX_INT32_TERMS
-    partial = bool(rows == 16 and problem.out and M * N * problem.halves <= WORKSPACE_SUMS)
-    if problem.blocked or (promote and gpu.sm):
-        depth = min(depth, 128)
-    if problem.out and not partial:
-        cols = 128
-    if (problem.gated or wide) and rows == 128:
-        rows = 64
-    stages = 2 if gpu.amd else 3
     swap = problem.a is None and gpu.sm >= 90
-    if swap and rows == 16:
-        cols = max(cols, 64)
+    partial = bool(rows == 16 and problem.out and M * N * problem.halves <= WORKSPACE_SUMS)
+    cols = 128 if problem.out and not partial else max(cols, 64) if swap else cols
+    depth = min(depth, 128) if problem.blocked or promote or cols == 128 else depth
+    rows, cols, depth, warps = _within_registers((rows, cols, depth, warps), problem, wide, gpu)
     stage_bytes = depth * (rows * (2 if problem.a is None else 1) + cols * problem.halves)
-    if gpu.sm:
-        stages = max(2, min(8 if rows == 16 else 4, (200 if gpu.sm in (90, 100) else 96) * 1024 // stage_bytes))
+    room = (192 if gpu.sm in (90, 100) else 128 if gpu.sm == 80 else 96) * 1024
+    stages = 2 if gpu.amd else max(2, min(6 if rows == 16 else 4, room // stage_bytes))
     return Tile(rows, cols, depth, warps, stages, False, swap, partial, promote, wide, native_fp8, native_decode(gpu))
 
 
@@ -67,9 +84,9 @@ def _matvec(problem: Problem, M: int, N: int, K: int, gpu: Device) -> Plan | Non
     partial = problem.gated or problem.out is not None
     if M > 8 or (partial and M * N * problem.halves > WORKSPACE_SUMS):
         return None
-    wide = problem.integer and not problem.blocked and K > MAX_INT32_TERMS
-    tile = Tile(next_power_of_2(M), 8, 512, 256 // gpu.warp, 1, matvec=True, partial=partial, wide=wide)
-    return Plan(replace(tile, native_decode=native_decode(gpu)), 1, "up to 8 rows: a matrix-vector kernel")
+    options = {"partial": partial, "wide": problem.overflows(K), "native_decode": native_decode(gpu)}
+    tile = Tile(next_power_of_2(M), 8, 512, 256 // gpu.warp, 1, matvec=True, **options)
+    return Plan(tile, 1, "up to 8 rows: a matrix-vector kernel")
 
 
 def choose(problem: Problem, M: int, N: int, K: int, gpu: Device) -> Plan:

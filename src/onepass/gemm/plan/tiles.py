@@ -43,6 +43,8 @@ class HopperTile:
     one_w_scale: bool = False  # a part lies within one row of (128, 128) blocks
     depth: int = 1  # blocks of 128 terms in a stage
     resident: int = 1  # programs that fit on a multiprocessor
+    movable: bool = True  # a tile may start at any row of Y
+    instruction: int = 32  # terms that one matrix instruction adds up: 16 for a 16-bit operand
 
     @property
     def rows(self) -> int:

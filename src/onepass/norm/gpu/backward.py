@@ -157,7 +157,7 @@ def _launches(
     )
     main = Launch(
         norm_backward, index, (strips, chosen.programs), chosen.reason, M, N, dy_stride, x_stride, 1 / N,
-        **chosen.constants, STAGES=chosen.stages, ALIGN=align, overlap=chosen.overlap,
+        **chosen.constants, STAGES=chosen.stages, ALIGN=align, overlap=False,
     )  # fmt: skip
     finish = Launch(
         norm_parameter_grads, index, (layout.cdiv(N, adding.block), 2), adding.reason, chosen.programs, N,

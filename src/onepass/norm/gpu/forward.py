@@ -33,13 +33,15 @@ def _affine(
     if bias is None:
         return normed if weight is None else normed * read(weight, cols, mask)
     else:
-        return tl.fma(normed, constant(1.0, normed) if weight is None else read(weight, cols, mask), read(bias, cols, mask))
+        return tl.fma(
+            normed, constant(1.0, normed) if weight is None else read(weight, cols, mask), read(bias, cols, mask)
+        )
 
 
 @triton.jit
 def _hold(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, live: tl.tensor, N: tl.tensor, per_N: tl.tensor,
-    eps: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, EARLY: tl.constexpr,
+    eps: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Normalise rows that fit in registers. Returns their statistics, and which rows overflowed and were left out."""
     PRECISE: tl.constexpr = y.dtype.element_ty.primitive_bitwidth > 16
@@ -47,7 +49,7 @@ def _hold(
     pieces = ()
     for i in tl.static_range(CHUNKS):
         cols, mask = columns(i * BLOCK, live, N, BLOCK, i == CHUNKS - 1)
-        pieces += (widen(tl.load(x[:, None] + cols, mask, 0.0, cache_modifier='.cg' if EARLY == 1 else '', eviction_policy='evict_first' if EARLY == 2 else '')),)
+        pieces += (widen(tl.load(x[:, None] + cols, mask, 0.0, eviction_policy="evict_first")),)
     total = tl.where(mask, pieces[CHUNKS - 1] - first[:, None], 0.0)
     for i in tl.static_range(CHUNKS - 1):
         total += pieces[i] - first[:, None]
@@ -72,7 +74,7 @@ def _hold(
         results += (_affine(pieces[i] - centre[:, None], rest, rstd, weight, bias, cols, mask),)
     for i in tl.static_range(CHUNKS):
         cols, mask = columns(i * BLOCK, live & fits, N, BLOCK, i == CHUNKS - 1)
-        tl.store(y[:, None] + cols, results[i], mask, eviction_policy='evict_first' if EARLY == 3 else '')
+        tl.store(y[:, None] + cols, results[i], mask)
     return (centre - first) + rest, rstd, live & ~fits
 
 
@@ -117,7 +119,7 @@ def _save(stats: tl.tensor, rows: tl.tensor, mean: tl.tensor, rstd: tl.tensor, m
 def norm_forward(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, stats: tl.tensor,
     M: tl.tensor, N: tl.tensor, stride: tl.tensor, per_N: tl.float64, eps: tl.float64,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, ALIGN: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
     COMPUTE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
@@ -125,7 +127,7 @@ def norm_forward(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     stride, live = aligned(stride, ALIGN), rows < M
     if CHUNKS > 0:
-        mean, rstd, left = _hold(x + rows * stride, weight, bias, y + rows * N, live, N, per_N, eps, BLOCK, CHUNKS, EARLY)
+        mean, rstd, left = _hold(x + rows * stride, weight, bias, y + rows * N, live, N, per_N, eps, BLOCK, CHUNKS)
     else:
         mean, rstd, left = _stream(x + rows * stride, weight, bias, y + rows * N, live, N, per_N, eps, BLOCK, False)
     _save(stats, rows, mean, rstd, live & ~left)
@@ -144,7 +146,7 @@ def _launch(index: int, itemsize: int, M: int, N: int, stride: int, eps: float) 
     chosen = plan.forward(N, itemsize, device.facts(index))
     return Launch(
         norm_forward, index, (layout.cdiv(M, chosen.rows),), chosen.reason, M, N, stride, 1 / N, eps,
-        **chosen.constants, ALIGN=layout.alignment(N, stride), EARLY=chosen.early, **({'maxnreg': chosen.programs} if chosen.programs else {}),
+        **chosen.constants, ALIGN=layout.alignment(N, stride),
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from onepass.gemm.gpu.hopper import gemm_hopper
+from onepass.gemm.gpu.hopper.kernel import gemm_hopper
 from onepass.gemm.plan.hopper import schedule
 from onepass.gemm.plan.tiles import Plan
 from onepass.gemm.problem import Problem
@@ -31,7 +31,11 @@ class HopperLaunch(Launch):
         self._swap, self._staged = tile.swap, tile.staged
         a, w = ([M, K], [strides[0], 1]), ([N * problem.halves, K], [strides[1], 1])
         x, y = (w, a) if tile.swap else (a, w)
-        self._geometry = (*x, [64, 128]), (*y, [tile.width, 128]), ([M, N], [N, 1], [64, tile.piece])
+        self._geometry = (
+            (*x, [64, 128]),
+            (*y, [tile.width, 128]),
+            ([M, N], [N, 1], [tile.piece, 64] if tile.swap else [64, tile.piece]),
+        )
         self._fields: dict[int, dict[str, Any]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:

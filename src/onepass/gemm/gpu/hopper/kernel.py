@@ -1,0 +1,125 @@
+"""The consumers, and the kernel that starts every role."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from onepass.gemm.gpu import epilogue
+from onepass.gemm.gpu.epilogue import Around
+from onepass.gemm.gpu.hopper.multiply import multiply_chained, multiply_decoded, multiply_in_pairs, multiply_promoted
+from onepass.gemm.gpu.hopper.ring import produce
+from onepass.gemm.gpu.hopper.tiles import Work, indices, locate, work_for
+from onepass.gemm.gpu.hopper.write import cut, fetch_terms, write_piece
+from onepass.runtime.gpu_math import aligned, begin
+
+
+@gluon.jit
+def _compute_tile(
+    item: gl.tensor, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, work: Work, outputs: gl.tuple, e: Around,
+    ME: gl.constexpr, PARTS: gl.constexpr, P: gl.constexpr, T: gl.constexpr, ALIGN: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    TERM: gl.constexpr = gl.int32 if P.integer else gl.float32
+    steps, gap = work.steps, work.gap
+    x0, y0, split = locate(item, work, PARTS, T)
+    x0, first = x0 + 64 * ME, split * steps
+    if not T.partial:
+        fetched = fetch_terms(x0, y0, e, PARTS, P, T, ALIGN == 128)
+    if P.a is None:
+        sums, slot, phase = multiply_decoded(slot, phase, ring, steps, first, x0, y0, e, ME, P, T)
+    elif T.promote and T.depth == 2:
+        sums, slot, phase = multiply_in_pairs(slot, phase, ring, steps, first, x0, y0, e, ME, TERM, P, T)
+    elif T.promote:
+        sums, slot, phase = multiply_promoted(slot, phase, ring, steps, first, x0, y0, gap, e, ME, PARTS, TERM, P, T)
+    else:
+        sums, slot, phase = multiply_chained(slot, phase, ring, steps, ME, PARTS, TERM, T)
+    if T.partial:
+        rows, w_rows = indices(x0, y0, T.width, T)
+        epilogue.store_partial(sums[0], rows, w_rows, split, outputs[2], e, P, ALIGN, T.swap)
+    else:
+        pieces, ups = (), cut(sums[PARTS - 1], T)
+        for p in gl.static_range(1 if P.gated else PARTS):
+            pieces += cut(sums[p], T)
+        for i in gl.static_range(len(pieces)):  # a piece at a time, to spare registers
+            if T.swap or y0 + i * T.piece < e.N:
+                up = ups[i] if P.gated else pieces[i]
+                write_piece(pieces[i], up, fetched, x0, y0 + i * T.piece, outputs, e, i, ME, P, T, ALIGN)
+    return slot, phase
+
+
+@gluon.jit
+def _known_aligned(pointer: gl.tensor) -> gl.tensor:
+    return gl.multiple_of((pointer.to(gl.int64) & -16).to(pointer.dtype), 16)
+
+
+@gluon.jit
+def _consume(
+    ring: gl.tuple, sizes: gl.tuple, outputs: gl.tuple, around: gl.tuple, ME: gl.constexpr, P: gl.constexpr,
+    T: gl.constexpr, ALIGN: gl.constexpr,
+) -> None:  # fmt: skip
+    work = work_for(sizes, ALIGN, T)
+    e = Around(*around)
+    if ALIGN > 1:  # only the first warpgroup inherits what Triton knows of the arguments' alignment
+        e = Around(
+            e.a_scale, _known_aligned(e.w_scale), None if e.bias is None else _known_aligned(e.bias),
+            None if e.gate is None else _known_aligned(e.gate),
+            None if e.residual is None else _known_aligned(e.residual), _known_aligned(e.out), e.out_scale, e.M,
+            aligned(e.N, 2), e.K, e.gate_repeat, aligned(e.gate_stride, 2), aligned(e.residual_stride, 2),
+        )  # fmt: skip
+    item, slot, phase = gl.program_id(0), 0, 0
+    begin()
+    while item < work.whole:
+        slot, phase = _compute_tile(item, slot, phase, ring, work, outputs, e, ME, T.parts, P, T, ALIGN)
+        item += gl.num_programs(0)
+    if T.spans == 2:
+        if item < work.items:
+            _compute_tile(item, slot, phase, ring, work, outputs, e, ME, 1, P, T, ALIGN)
+    if T.staged:
+        tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["M", "gate_repeat", "down", "across", "whole", "items", "steps"])
+def gemm_hopper(
+    x: gl.tensor, y: gl.tensor, out_tiles: gl.tensor, partials: gl.tensor, a_scale: gl.tensor, w_scale: gl.tensor,
+    bias: gl.tensor, gate: gl.tensor, residual: gl.tensor, out: gl.tensor, out_scale: gl.tensor, M: gl.tensor,
+    N: gl.tensor, K: gl.tensor, gate_repeat: gl.tensor, gate_stride: gl.tensor, residual_stride: gl.tensor,
+    down: gl.tensor, across: gl.tensor, whole: gl.tensor, items: gl.tensor, steps: gl.tensor,
+    P: gl.constexpr, ALIGN: gl.constexpr, T: gl.constexpr,
+) -> None:  # fmt: skip
+    """`x`, `y` and `out_tiles` are TMA descriptors; the last is None where results are stored from registers."""
+    x_smem = gl.allocate_shared_memory(x.dtype, [T.stages * T.depth * T.consumers, 64, 128], x.layout)
+    y_smem = gl.allocate_shared_memory(y.dtype, [T.stages * T.depth * T.parts, T.width, 128], y.layout)
+    if T.staged:
+        shape: gl.constexpr = [T.consumers, T.piece, 64] if T.swap else [T.consumers, 64, T.piece]
+        out_smem = gl.allocate_shared_memory(out_tiles.dtype, shape, out_tiles.layout)
+        outputs = (out_tiles, out_smem, partials)
+    else:
+        outputs = (None, None, partials)
+    full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(T.stages):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(empty.index(slot), count=T.consumers)
+    hopper.fence_async_shared()
+    ring = (x_smem, y_smem, full, empty)
+    sizes = (down, across, whole, items, steps, M, N * P.halves if T.partial else N)
+    around = (a_scale, w_scale, bias, gate, residual, out, out_scale, M, N, K, gate_repeat, gate_stride,
+              residual_stride)  # fmt: skip
+    if T.consumers == 1:
+        gl.warp_specialize([
+            (_consume, (ring, sizes, outputs, around, 0, P, T, ALIGN)),
+            (produce, (x, y, ring, sizes, T, ALIGN)),
+        ], [1], [40])  # fmt: skip
+    elif T.consumers == 2:
+        gl.warp_specialize([
+            (_consume, (ring, sizes, outputs, around, 0, P, T, ALIGN)),
+            (_consume, (ring, sizes, outputs, around, 1, P, T, ALIGN)),
+            (produce, (x, y, ring, sizes, T, ALIGN)),
+        ], [4, 1], [240, 24])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (_consume, (ring, sizes, outputs, around, 0, P, T, ALIGN)),
+            (_consume, (ring, sizes, outputs, around, 1, P, T, ALIGN)),
+            (_consume, (ring, sizes, outputs, around, 2, P, T, ALIGN)),
+            (produce, (x, y, ring, sizes, T, ALIGN)),
+        ], [4, 4, 1], [160, 160, 32])  # fmt: skip

@@ -1,0 +1,164 @@
+"""The main loops. Each empties the ring for one tile, and returns its sums and the new place in the ring."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from onepass.gemm.gpu.epilogue import Around, step_scale
+from onepass.gemm.gpu.hopper.ring import advance, before, x_stage, y_stage
+from onepass.gemm.gpu.hopper.tiles import indices, sum_layout
+
+# Hopper converts integers at an eighth of its rate, so these set the bits of a float and subtract: two codes at a time.
+_SPREAD = "{ .reg .b32 t, u; cvt.u32.u16 t, $1; prmt.b32 t, t, 0, 0x4140; "
+_INT8_TO_FLOAT16 = gl.constexpr(  # (1152 + code) - 1152
+    _SPREAD + "xor.b32 t, t, 0x64806480; mov.b32 u, 0x64806480; sub.f16x2 $0, t, u; }"
+)
+_INT8_TO_BFLOAT16 = gl.constexpr(  # (128 + the low seven bits) - (128, or 256 for a negative code)
+    _SPREAD + "lop3.b32 u, t, 0x00800080, 0x43004300, 0xEA; lop3.b32 t, t, 0x007F007F, 0x43004300, 0xEA; "
+    "sub.bf16x2 $0, t, u; }"
+)
+
+
+@gluon.jit
+def _scales(
+    x0: gl.tensor, y0: gl.tensor, block: gl.tensor, e: Around, P: gl.constexpr, T: gl.constexpr
+) -> gl.tensor:  # fmt: skip
+    rows, w_rows = indices(x0, y0, T.width, T)
+    w_rows = y0 if T.one_w_scale else w_rows
+    return step_scale(gl.minimum(rows, e.M - 1), gl.minimum(w_rows, e.N * P.halves - 1), block, e, P, T.swap)
+
+
+@gluon.jit
+def _await(LEAVE: gl.constexpr, sums: gl.tuple) -> gl.tuple:
+    """Wait for all but the last LEAVE products."""
+    waited = hopper.warpgroup_mma_wait(LEAVE, sums)
+    return (waited,) if len(sums) == 1 else waited
+
+
+@gluon.jit
+def _start(
+    sums: gl.tensor, ring: gl.tuple, slot: gl.tensor, BLOCK: gl.constexpr, ME: gl.constexpr, PART: gl.constexpr,
+    ADD: gl.constexpr, T: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    x, y = x_stage(ring, slot, BLOCK, ME, T), y_stage(ring, slot, BLOCK, PART, T).permute((1, 0))
+    return hopper.warpgroup_mma(x, y, sums, use_acc=ADD, is_async=True)
+
+
+@gluon.jit
+def multiply_chained(
+    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, ME: gl.constexpr, PARTS: gl.constexpr,
+    SUM: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Sums that stay in the matrix unit's accumulators, with the next step queued behind the running one."""
+    _, _, full, empty = ring
+    sums = ()
+    for _ in gl.static_range(PARTS):
+        sums += (gl.zeros((64, T.width), SUM, sum_layout(T.width, T.instruction)),)
+    for step in range(steps):
+        mbarrier.wait(full.index(slot), phase)
+        queued = ()
+        for p in gl.static_range(PARTS):
+            product = _start(sums[p], ring, slot, 0, ME, p, True, T)
+            for d in gl.static_range(1, T.depth):
+                product = _start(product, ring, slot, d, ME, p, True, T)
+            queued += (product,)
+        sums = _await(PARTS * T.depth, queued)
+        mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
+        slot, phase = advance(slot, phase, T)
+    sums = _await(0, sums)
+    mbarrier.arrive(empty.index(before(slot, T)))
+    return sums, slot, phase
+
+
+@gluon.jit
+def _added(sums: gl.tensor, part: gl.tensor, scale: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    return gl.fma(part.to(gl.float32), scale, sums) if P.blocked else sums + part
+
+
+@gluon.jit
+def multiply_promoted(
+    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
+    y0: gl.tensor, gap: gl.tensor, e: Around, ME: gl.constexpr, PARTS: gl.constexpr, TERM: gl.constexpr,
+    P: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Each product of 128 terms is added to float32 registers. Meanwhile other warpgroups use the matrix unit.
+
+    Giving a stage back and waiting for the next each cost a barrier, so both happen while a product is in flight.
+    """
+    _, _, full, empty = ring
+    sums, unused = (), gl.zeros((64, T.width), TERM, sum_layout(T.width, T.instruction))
+    for _ in gl.static_range(PARTS):
+        sums += (gl.zeros((64, T.width), gl.float32, sum_layout(T.width, T.instruction)),)
+    mbarrier.wait(full.index(slot), phase)
+    for step in range(steps):
+        added = ()
+        following, phase = advance(slot, phase, T)
+        for p in gl.static_range(PARTS):
+            product = _start(unused, ring, slot, 0, ME, p, False, T)
+            scale = _scales(x0, y0 + p * gap, first + step, e, P, T)
+            if p == 0:
+                mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
+            if p == PARTS - 1:
+                mbarrier.wait(full.index(following), phase, pred=step + 1 < steps)
+            added += (_added(sums[p], hopper.warpgroup_mma_wait(0, (product,)), scale, P),)
+        sums, slot = added, following
+    mbarrier.arrive(empty.index(before(slot, T)))
+    return sums, slot, phase
+
+
+@gluon.jit
+def multiply_in_pairs(
+    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
+    y0: gl.tensor, e: Around, ME: gl.constexpr, TERM: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """As `_multiply_promoted`, for small tiles with two blocks a stage: one is multiplied while the other is added."""
+    _, _, full, empty = ring
+    sums = gl.zeros((64, T.width), gl.float32, sum_layout(T.width, T.instruction))
+    unused = gl.zeros((64, T.width), TERM, sum_layout(T.width, T.instruction))
+    for step in range(steps):
+        mbarrier.wait(full.index(slot), phase)
+        even, odd = _start(unused, ring, slot, 0, ME, 0, False, T), _start(unused, ring, slot, 1, ME, 0, False, T)
+        scale = _scales(x0, y0, 2 * (first + step), e, P, T)
+        sums = _added(sums, hopper.warpgroup_mma_wait(1, (even,)), scale, P)
+        scale = _scales(x0, y0, 2 * (first + step) + 1, e, P, T)
+        last = hopper.warpgroup_mma_wait(0, (odd,))
+        mbarrier.arrive(empty.index(slot))
+        sums = _added(sums, last, scale, P)
+        slot, phase = advance(slot, phase, T)
+    return (sums,), slot, phase
+
+
+@gluon.jit
+def _decode(codes: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    if codes.dtype == gl.int8:
+        text: gl.constexpr = _INT8_TO_BFLOAT16 if DTYPE == gl.bfloat16 else _INT8_TO_FLOAT16
+        return gl.inline_asm_elementwise(
+            text, "=r,h", [codes], gl.bfloat16 if DTYPE == gl.bfloat16 else gl.float16, True, 2
+        )
+    else:
+        return codes.to(gl.float16).to(DTYPE)
+
+
+@gluon.jit
+def multiply_decoded(
+    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
+    y0: gl.tensor, e: Around, ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """For a 16-bit `a`. The weights are X, which the matrix unit can take from registers, where they are decoded."""
+    _, _, full, empty = ring
+    layout: gl.constexpr = sum_layout(T.width, T.instruction)
+    sums = gl.zeros((64, T.width), gl.float32, layout)
+    for step in range(steps):
+        mbarrier.wait(full.index(slot), phase)
+        for d in gl.static_range(T.depth):
+            y = y_stage(ring, slot, d, 0, T).permute((1, 0))
+            x = _decode(x_stage(ring, slot, d, ME, T).load(gl.DotOperandLayout(0, layout, 2)), y.dtype)
+            if P.blocked:
+                scale = _scales(x0, y0, (first + step) * T.depth + d, e, P, T)
+                sums = gl.fma(hopper.warpgroup_mma(x, y, gl.zeros_like(sums), use_acc=False), scale, sums)
+            else:
+                sums = hopper.warpgroup_mma(x, y, sums)
+        mbarrier.arrive(empty.index(slot))
+        slot, phase = advance(slot, phase, T)
+    return (sums,), slot, phase
