@@ -48,6 +48,22 @@ def _exp2(self, x):
     return TensorHandle(result, x.dtype.scalar)
 
 
+def _patch_language_once_a_launch():
+    """The interpreter patches all of `tl` again at each call of a helper, which is most of its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 def repair():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.create_fma, InterpreterBuilder.create_dot, InterpreterBuilder.create_exp2 = _fma, _dot, _exp2
@@ -67,4 +83,5 @@ def repair():
         return reduce(self, input)
 
     interpreter._patch_lang_tensor, interpreter.ReduceOps.apply_impl = patch_index, reduce_quickly
+    _patch_language_once_a_launch()
     np.seterr(all="ignore")

@@ -61,13 +61,13 @@ def test_opcheck(op):
         op.run(op.sample(BEST, 6))
     assert len(recorder.calls) == (2 if op.backward else 1)
     for func, args in recorder.calls:
-        fp8 = any(getattr(arg, "dtype", arg) == torch.float8_e4m3fn for arg in args)
-        if fp8:  # opcheck compares with allclose, which has no FP8 kernel; INT8 goes through the same registration
-            args = [arg.view(torch.int8) if getattr(arg, "dtype", None) == torch.float8_e4m3fn else arg for arg in args]
-            args = [torch.int8 if arg is torch.float8_e4m3fn else arg for arg in args]
         if func.name().endswith("backward"):
-            args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        torch.library.opcheck(func, tuple(args))
+            args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
+        # The schema check compares inputs by allclose, which has no FP8 kernel, so it gets their bytes as INT8.
+        as_int8 = [arg.view(torch.int8) if getattr(arg, "dtype", None) == torch.float8_e4m3fn else arg for arg in args]
+        torch.library.opcheck(func, tuple(as_int8), test_utils="test_schema")
+        checks = "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
+        torch.library.opcheck(func, args, test_utils=checks)
 
 
 def test_compiles_as_one_graph_for_any_size(op):

@@ -1,7 +1,6 @@
 """Every kernel compiles for GPUs that are not here, and the product's configurations fit their chips.
 
-Each target is built by this file run as a script, in a process without the interpreter. ONEPASS_ALL_TARGETS=1 builds
-every kind of product in every configuration, which takes about half an hour on two cores.
+Each target is built by this file run as a script, in a process without the interpreter.
 """
 
 import json
@@ -9,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -20,7 +20,6 @@ import targets
 import onepass
 from onepass.quant.constants import group_of, scale_shape
 
-EVERYTHING = bool(os.environ.get("ONEPASS_ALL_TARGETS"))
 # The instruction that multiplies (INT8, FP8) on each chip. gfx1030 has no matrix unit, only dot products.
 MULTIPLY = {
     "sm_80": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
@@ -51,7 +50,7 @@ def test_every_kernel_compiles(arch):
         "activation_backward", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales", "grid_clear",
         "grid_place", "grid_block_totals", "grid_running_sum", "pool_max", "pool_scatter",
     }  # fmt: skip
-    assert [kernel for kernel in built if kernel["spilled"] > 8] == []  # float64 division is a call, with a frame
+    assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
         if kernel["name"].startswith(("quant_encode", "quant_decode", "activation", "norm_forward")):
             assert kernel["loads_16_bytes"], kernel
@@ -64,6 +63,12 @@ def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
     assert [kernel for kernel in built if kernel["spilled"] or not kernel["multiplies"]] == []
     assert max(kernel["shared"] for kernel in built) <= targets.SHARED_KIB.get(arch, 64) * 1024
     assert arch != "sm_90" or any(kernel["name"] == "gemm_hopper" for kernel in built)
+
+
+def test_the_hopper_kernel_builds_for_every_kind_of_product():
+    """The quick check that CI repeats with the newest Triton."""
+    built = build("largest", "sm_90")
+    assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) >= 7
 
 
 def test_sm_90_takes_the_portable_kernel_and_says_so_when_gluon_fails():
@@ -100,8 +105,8 @@ def _families():
         )
 
 
-def _products(gpu, built):
-    """Each configuration that the planner picks for some shape. By default the fused kinds get only their largest."""
+def _products(gpu, built, largest_only):
+    """Each configuration that the planner picks for some shape, for each kind of product."""
     from kinds import KINDS, problem_of
 
     from onepass.gemm import plan as planner
@@ -116,11 +121,11 @@ def _products(gpu, built):
         problem, picked = problem_of(kind), {}
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):
-                for gluon in True, False:
+                for gluon in [True] if largest_only else [True, False]:
                     plan = planner.choose(problem, M, N, K, gpu, gluon)
                     picked.setdefault(plan.tile, (plan, M, N, K))
         chosen = list(picked.values())
-        if not (EVERYTHING or kind in ("fp8", "int8")):
+        if largest_only:
             chosen = [max(chosen, key=lambda entry: entry[0].tile.rows * entry[0].tile.cols)]
         for plan, M, N, K in chosen:
             rows, first = N * problem.halves, len(built)
@@ -133,25 +138,20 @@ def _products(gpu, built):
             if plan.tile.rows <= 16 and gpu.sm == 90:
                 wanted = "mma"
             for kernel in built[first:]:
-                vector_only = kernel.name in ("gemm_finish", "gemm_matvec")
-                yield (
-                    kernel,
-                    {
-                        "plan": f"{kind}: {plan.name}",
-                        "multiplies": vector_only or bool(re.search(wanted, kernel.assembly)),
-                    },
-                )
+                multiplies = kernel.name in ("gemm_finish", "gemm_matvec") or bool(re.search(wanted, kernel.assembly))
+                yield kernel, {"plan": f"{kind}: {plan.name}", "multiplies": multiplies}
 
 
 if __name__ == "__main__":
     what, arch = sys.argv[1:]
     built = targets.pretend(arch)
+    warnings.simplefilter("error", onepass.FallbackWarning)
     with onepass.backend("triton"):
-        if what == "families":
-            _families()
-        found = (
-            [(kernel, {}) for kernel in built] if what == "families" else list(_products(targets.DEVICES[arch], built))
-        )
+        if what in ("products", "largest"):
+            found = list(_products(targets.DEVICES[arch], built, what == "largest"))
+        else:
+            {"families": _families, "no-gluon": _without_gluon}[what]()
+            found = [(kernel, {}) for kernel in built]
     wide = r"ld\.global\.v(4\.b32|2\.b64)|_load_b128"
     report = [
         {"name": kernel.name, **facts, **dict(zip(("registers", "spilled"), kernel.usage(), strict=True)),

@@ -46,12 +46,9 @@ def _within_registers(shape: Shape, problem: Problem, wide: bool, gpu: Device) -
         cols = min(cols, 64) if problem.gated and not problem.out else cols
     if not gpu.amd:
         decoded = not (problem.integer or _native_fp8(problem, gpu))
-        return (
-            rows,
-            cols,
-            min(depth, 64) if heavy and decoded else depth,
-            8 if rows * cols * problem.halves >= 64 * 128 else 4,
-        )
+        if problem.gated or (heavy and decoded):
+            depth = min(depth, 32 if problem.gated and decoded else 64)
+        return rows, cols, depth, 8 if rows * cols * problem.halves >= 64 * 128 else 4
     # gfx11 holds each operand twice, once in each half of a wave, and gfx10 has no matrix unit at all.
     if heavy or gpu.arch.startswith(("gfx10", "gfx11")) or problem.a is None or rows < cols:
         warps = min(16, rows * cols // (16 * gpu.warp))

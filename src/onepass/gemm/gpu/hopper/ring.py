@@ -7,6 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from onepass.gemm.gpu.hopper.tiles import Work, locate, work_for
 from onepass.runtime.gpu_math import begin
 
+_copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed after Triton 3.6
+
 
 @gluon.jit
 def advance(slot: gl.tensor, phase: gl.tensor, T: gl.constexpr) -> gl.tuple:
@@ -43,9 +45,9 @@ def _load_tile(
         for d in gl.static_range(T.depth):
             k = ((split * steps + step) * T.depth + d) * 128
             for c in gl.static_range(T.consumers):
-                tma.async_copy_global_to_shared(x, [x0 + 64 * c, k], full.index(slot), x_stage(ring, slot, d, c, T))
+                _copy_in(x, [x0 + 64 * c, k], full.index(slot), x_stage(ring, slot, d, c, T))
             for p in gl.static_range(PARTS):
-                tma.async_copy_global_to_shared(y, [y0 + p * gap, k], full.index(slot), y_stage(ring, slot, d, p, T))
+                _copy_in(y, [y0 + p * gap, k], full.index(slot), y_stage(ring, slot, d, p, T))
         slot, phase = advance(slot, phase, T)
     return slot, phase
 

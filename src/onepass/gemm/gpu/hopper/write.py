@@ -10,6 +10,8 @@ from onepass.gemm.gpu.epilogue import Around
 from onepass.gemm.gpu.hopper.tiles import indices, sum_layout
 from onepass.runtime.gpu_math import prefetch
 
+_copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # renamed after Triton 3.6
+
 
 @gluon.jit
 def cut(sums: gl.tensor, T: gl.constexpr) -> gl.tuple:
@@ -77,4 +79,4 @@ def write_piece(
         tma.store_wait(0)
         (staged.permute((1, 0)) if T.swap else staged).store(y)
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(out_tiles, [left, x0] if T.swap else [x0, left], staged)
+        _copy_out(out_tiles, [left, x0] if T.swap else [x0, left], staged)
