@@ -73,6 +73,8 @@ def test_every_amd_configuration(on_triton, kind):
             for plan in planner.candidates(problem_of(kind), M, 136, 400, gpu):
                 tiles[plan.tile] = M, plan
     for M, plan in tiles.values():
+        if plan.tile.depth < 32 and on_triton.device == "cuda" and not torch.version.hip:
+            continue  # too shallow for NVIDIA's matrix instructions; the interpreter runs these
         run(on_triton, kind, plan, M, 20 if plan.tile.matvec else 136, 656 if plan.tile.matvec else 272)
 
 

@@ -16,9 +16,10 @@ def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(amax: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    scale = tl.maximum(divide(amax, constant(FORMAT.largest, amax)), constant(_LEAST_SCALE, amax))
-    return tl.where(amax < float("inf"), scale, float("nan"))
+def scale_for(amax: tl.tensor, FORMAT: tl.constexpr, EXACT: tl.constexpr = True) -> tl.tensor:
+    """Fused kernels, whose `amax` is rounded anyway, can spare the division."""
+    scale = divide(amax, constant(FORMAT.largest, amax)) if EXACT else amax * (1 / FORMAT.largest)
+    return tl.where(amax < float("inf"), tl.maximum(scale, constant(_LEAST_SCALE, amax)), float("nan"))
 
 
 @triton.jit

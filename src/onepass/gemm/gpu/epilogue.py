@@ -11,7 +11,7 @@ import triton.language as tl
 
 from onepass.activation.gpu_math import activate, activate_for_codes
 from onepass.quant.gpu_math import encode, largest_magnitude, scale_for
-from onepass.runtime.gpu_math import aligned, begin, constant, divide
+from onepass.runtime.gpu_math import aligned, begin, reciprocal
 
 
 class Around(NamedTuple):
@@ -130,9 +130,9 @@ def codes(
 ) -> tl.tensor:  # fmt: skip
     """Quantise an upright tile of 128 columns from `left`, and store its scales."""
     y = y if EVEN else tl.where((cols < e.N)[None, :], y, 0.0)
-    scale = scale_for(largest_magnitude(y, 1), P.out)
+    scale = scale_for(largest_magnitude(y, 1), P.out, False)
     tl.store(e.out_scale + rows.to(tl.int64) * ((e.N + 127) // 128) + left // 128, scale, rows < e.M)
-    return encode(y * divide(constant(1.0, scale), scale)[:, None], P.out, NATIVE, True)
+    return encode(y * reciprocal(scale)[:, None], P.out, NATIVE, True)
 
 
 @triton.jit

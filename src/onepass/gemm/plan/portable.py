@@ -94,7 +94,7 @@ def choose(problem: Problem, M: int, N: int, K: int, gpu: Device) -> Plan:
 
 
 def candidates(problem: Problem, M: int, N: int, K: int, gpu: Device) -> list[Plan]:
-    shapes = (*_SHAPES, _FEW_ROWS) if M <= 16 else _SHAPES
+    shapes = (*_SHAPES, _FEW_ROWS) if M <= 16 and not gpu.amd else _SHAPES
     plans = [Plan(tile, 1, "a candidate") for tile in dict.fromkeys(_fit(s, problem, M, N, K, gpu) for s in shapes)]
     matvec = _matvec(problem, M, N, K, gpu)
     return [*plans, matvec] if matvec else plans
