@@ -15,7 +15,7 @@ KINDS = {
     "blocks": (E4M3, (1, 128), E4M3, (128, 128), {"activation": "gelu_tanh", "quantize_to": E4M3}),
     "strips": (INT8, (128, 128), INT8, (1, 128), {"residual": True}),
     "gated": (E4M3, "tensor", E4M3, (128, 128), {"activation": "swiglu", "residual": True}),
-    "gated codes": (INT8, "row", INT8, "row", {"activation": "geglu", "quantize_to": INT8}),
+    "gated codes": (E4M3, "row", E4M3, "row", {"activation": "geglu", "quantize_to": INT8}),
     "weight only": (torch.bfloat16, "tensor", E4M3, "row", {"residual": True}),
     "weight only, blocks": (torch.float16, "tensor", INT8, (1, 128), {"activation": "swiglu"}),
 }
@@ -24,4 +24,5 @@ KINDS = {
 def problem_of(kind):
     a_type, a_per, w_type, w_per, options = KINDS[kind]
     out = options.get("quantize_to") or options.get("out_dtype", torch.bfloat16)
-    return launcher.describe(a_type, group_of(a_per), w_type, group_of(w_per), options.get("activation"), out, False)
+    operands = a_type, group_of(a_per), w_type, group_of(w_per)
+    return launcher.describe(*operands, options.get("activation"), out, False, "residual" in options)

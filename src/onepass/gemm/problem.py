@@ -21,6 +21,7 @@ class Problem:
     out: Format | None = None  # for quantised output
     out_bytes: int = 2
     fast: bool = False
+    extras: bool = False  # a gate or a residual
 
     @property
     def integer(self) -> bool:

@@ -38,11 +38,11 @@ class _Launches(NamedTuple):
 
 def describe(
     a: torch.dtype, a_group: Sequence[int], w: torch.dtype, w_group: Sequence[int], activation: str | None,
-    out: torch.dtype, fast: bool,
+    out: torch.dtype, fast: bool, extras: bool = False,
 ) -> Problem:  # fmt: skip
     return Problem(
         FORMATS.get(a), FORMATS[w], a_group[0], a_group[1], w_group[0], w_group[1],
-        GATED.get(activation or "", activation), activation in GATED, FORMATS.get(out), out.itemsize, fast,
+        GATED.get(activation or "", activation), activation in GATED, FORMATS.get(out), out.itemsize, fast, extras,
     )  # fmt: skip
 
 
@@ -124,7 +124,8 @@ def scaled_linear(
     N, K = output.shape[-1], (w.shape[1] + 15) & -16
     (a, a_stride), (w, w_stride) = _aligned_rows("a", a, K), _aligned_rows("w", w, K)
     (gate, gate_repeat, gate_stride), (residual, residual_stride) = gate_rows(gate, output), residual_rows(residual)
-    kind = a.dtype, tuple(a_group), w.dtype, tuple(w_group), activation, dtype, fast
+    extras = gate is not None or residual is not None
+    kind = a.dtype, tuple(a_group), w.dtype, tuple(w_group), activation, dtype, fast, extras
     sizes = output.numel() // N, N, K, gate_repeat, gate_stride, residual_stride
     around = layout.packed(a_scale), layout.packed(w_scale), layout.packed(bias), gate, residual, output, out_scale
     misaligned = (gate_stride | residual_stride) & 1

@@ -44,7 +44,8 @@ def make_tile(
     resident = 2 if area <= 64 * 32 else 1
     staged = not partial and not (swap and width < 64) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
     piece = 128 if problem.out and not partial else min(width, 256 // max(2 * problem.halves, problem.out_bytes))
-    piece = width if swap else piece
+    # At a ragged edge each column has an address of its own, so take fewer at a time.
+    piece = width if swap else min(piece, 32 if consumers == 3 else 64) if N % 128 and not problem.out else piece
     room = _SHARED_BYTES // resident - _RESERVED_BYTES - staged * consumers * 64 * piece * problem.out_bytes
     stages = room // ((64 * consumers + parts * width * y_bytes) * 128 * depth)
     promote = problem.blocked or not (problem.integer or problem.fast)
@@ -66,7 +67,7 @@ def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
     # A scale for each column and step takes 32 more registers for a part of 128.
     lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
     if problem.gated:
-        shapes = [(2, 2, 128)] * (not problem.blocked or bool(problem.out))
+        shapes = [(2, 2, 128)] * (bool(problem.out) or not (problem.blocked or problem.extras))  # or it would spill
         shapes += [(2, 2, 64), (1, 2, 32)] * (not problem.out)
     else:
         shapes = [(2, 2, 128), (3, 1, 128), (1, 1, 128)] * lean + [(2, 1, 128)] * (lean or bool(problem.out))

@@ -39,10 +39,10 @@ def _await(LEAVE: gl.constexpr, sums: gl.tuple) -> gl.tuple:
 @gluon.jit
 def _start(
     sums: gl.tensor, ring: gl.tuple, slot: gl.tensor, BLOCK: gl.constexpr, ME: gl.constexpr, PART: gl.constexpr,
-    ADD: gl.constexpr, T: gl.constexpr,
+    add: gl.tensor, T: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     x, y = x_stage(ring, slot, BLOCK, ME, T), y_stage(ring, slot, BLOCK, PART, T).permute((1, 0))
-    return hopper.warpgroup_mma(x, y, sums, use_acc=ADD, is_async=True)
+    return hopper.warpgroup_mma(x, y, sums, use_acc=add, is_async=True)
 
 
 @gluon.jit
@@ -87,7 +87,7 @@ def multiply_promoted(
     Giving a stage back and waiting for the next each cost a barrier, so both happen while a product is in flight.
     """
     _, _, full, empty = ring
-    sums, unused = (), gl.zeros((64, T.width), TERM, sum_layout(T.width, T.instruction))
+    sums, part = (), gl.zeros((64, T.width), TERM, sum_layout(T.width, T.instruction))
     for _ in gl.static_range(PARTS):
         sums += (gl.zeros((64, T.width), gl.float32, sum_layout(T.width, T.instruction)),)
     mbarrier.wait(full.index(slot), phase)
@@ -95,13 +95,16 @@ def multiply_promoted(
         added = ()
         following, phase = advance(slot, phase, T)
         for p in gl.static_range(PARTS):
-            product = _start(unused, ring, slot, 0, ME, p, False, T)
+            # K is never 0. Seeming to need the first part's product keeps ptxas from starting the second one early,
+            # which takes 64 more registers than there are.
+            product = _start(part if p else gl.zeros_like(part), ring, slot, 0, ME, p, e.K == 0 if p else False, T)
             scale = _scales(x0, y0 + p * gap, first + step, e, P, T)
             if p == 0:
                 mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
             if p == PARTS - 1:
                 mbarrier.wait(full.index(following), phase, pred=step + 1 < steps)
-            added += (_added(sums[p], hopper.warpgroup_mma_wait(0, (product,)), scale, P),)
+            part = hopper.warpgroup_mma_wait(0, (product,))
+            added += (_added(sums[p], part, scale, P),)
         sums, slot = added, following
     mbarrier.arrive(empty.index(before(slot, T)))
     return sums, slot, phase
