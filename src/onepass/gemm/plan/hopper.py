@@ -1,4 +1,4 @@
-"""Choosing a tile for the Hopper kernel, by a model of its time."""
+"""The tiles that the Hopper kernel can use for a problem, and how each would cut the work up."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from onepass.gemm.constants import WORKSPACE_SUMS
 from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime.layout import cdiv
+
+Shape = tuple[int, int, int]  # consumers, parts and width
 
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 3584  # the system's kilobyte, the barriers, and the scratch space of layout conversions
@@ -32,6 +34,14 @@ def schedule(tile: HopperTile, splits: int, M: int, N: int, K: int, halves: int,
     return Schedule(down, across, tiles - halved, tiles + halved, cdiv(cdiv(K, 128 * tile.depth), splits))
 
 
+def _piece(problem: Problem, N: int, consumers: int, width: int) -> int:
+    if problem.out:
+        return 128
+    if N % 128:  # at a ragged edge each column has an address of its own, so take fewer at a time
+        width = min(width, 32 if consumers == 3 else 64)
+    return min(width, 256 // max(2 * problem.halves, problem.out_bytes))
+
+
 def make_tile(
     problem: Problem, N: int, consumers: int, parts: int, width: int, *, swap: bool = False, partial: bool = False
 ) -> HopperTile:
@@ -43,9 +53,7 @@ def make_tile(
     # The smallest tiles leave room for a second program: of the same kernel, or the start of the next.
     resident = 2 if area <= 64 * 32 else 1
     staged = not partial and not (swap and width < 64) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
-    piece = 128 if problem.out and not partial else min(width, 256 // max(2 * problem.halves, problem.out_bytes))
-    # At a ragged edge each column has an address of its own, so take fewer at a time.
-    piece = width if swap else min(piece, 32 if consumers == 3 else 64) if N % 128 and not problem.out else piece
+    piece = width if swap or partial else _piece(problem, N, consumers, width)
     room = _SHARED_BYTES // resident - _RESERVED_BYTES - staged * consumers * 64 * piece * problem.out_bytes
     stages = room // ((64 * consumers + parts * width * y_bytes) * 128 * depth)
     promote = problem.blocked or not (problem.integer or problem.fast)
@@ -57,27 +65,31 @@ def make_tile(
     )  # fmt: skip
 
 
-def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
-    plain = not (problem.gated or problem.out)  # all that a swapped tile can finish by itself
-    few_rows = [(1, 1, 16 if M <= 16 else 32)] * (M <= 32)
-    if problem.a is None:
-        for shape in few_rows + [(1, 1, 64), (2, 1, 64), (2, 1, 128)]:
-            yield from (make_tile(problem, N, *shape, swap=True, partial=partial) for partial in {True, not plain})
-        return
-    # A scale for each column and step takes 32 more registers for a part of 128.
-    lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
+def _upright_shapes(problem: Problem, lean: bool) -> list[Shape]:
+    """Tiles that finish their own results, less those whose registers would spill. Codes need 128 columns."""
+    if problem.gated and problem.out:
+        return [(2, 2, 128)] if lean else []
     if problem.gated:
-        shapes = [(2, 2, 128)] * (bool(problem.out) or not (problem.blocked or problem.extras))  # or it would spill
-        shapes += [(2, 2, 64), (1, 2, 32)] * (not problem.out)
+        return [(2, 2, 64), (1, 2, 32)] + ([] if problem.blocked or problem.extras else [(2, 2, 128)])
+    wide = [(2, 2, 128), (3, 1, 128), (2, 1, 128), (1, 1, 128)] if lean else []
+    return wide if problem.out else [*wide, (2, 1, 64), (1, 1, 64), (1, 1, 32)]
+
+
+def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
+    swapped: list[Shape] = [(1, 1, 16 if M <= 16 else 32)] if M <= 32 else []
+    if problem.a is None:
+        swapped += [(1, 1, 64), (2, 1, 64), (2, 1, 128)]
     else:
-        shapes = [(2, 2, 128), (3, 1, 128), (1, 1, 128)] * lean + [(2, 1, 128)] * (lean or bool(problem.out))
-        shapes += [(2, 1, 64), (1, 1, 64), (1, 1, 32)] * (not problem.out)
-    yield from (make_tile(problem, N, *shape) for shape in shapes)
-    for shape in few_rows:
-        yield from (make_tile(problem, N, *shape, swap=True, partial=partial) for partial in {True, not plain})
-    yield make_tile(problem, N, 1, 1, 64, partial=True)
-    if lean:
-        yield make_tile(problem, N, 2, 1, 128, partial=True)
+        # A scale for each column and step would take 32 more registers for a part of 128.
+        lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
+        for shape in _upright_shapes(problem, lean):
+            yield make_tile(problem, N, *shape)
+        for shape in [(1, 1, 64), (2, 1, 128)] if lean else [(1, 1, 64)]:
+            yield make_tile(problem, N, *shape, partial=True)
+    for shape in swapped:
+        if not (problem.gated or problem.out):  # those need the finishing kernel
+            yield make_tile(problem, N, *shape, swap=True)
+        yield make_tile(problem, N, *shape, swap=True, partial=True)
 
 
 def candidates(problem: Problem, M: int, N: int, K: int, units: int) -> list[Plan]:

@@ -13,7 +13,8 @@ from onepass.gemm.problem import Problem
 from onepass.runtime import device
 from onepass.runtime.launch import Launch
 
-_REGISTERS = {1: 128, 2: 168, 3: 128}  # at entry, for each thread: 65536 over the consumers and one more warpgroup
+# For each thread at entry, by consumers: an equal share with the producer's warpgroup; with one, for two programs.
+_REGISTERS = {1: 128, 2: 168, 3: 128}
 
 
 class HopperLaunch(Launch):
