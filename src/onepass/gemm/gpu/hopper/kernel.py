@@ -9,7 +9,7 @@ from onepass.gemm.gpu import epilogue
 from onepass.gemm.gpu.epilogue import Around
 from onepass.gemm.gpu.hopper.multiply import multiply_chained, multiply_decoded, multiply_in_pairs, multiply_promoted
 from onepass.gemm.gpu.hopper.ring import produce
-from onepass.gemm.gpu.hopper.tiles import Work, indices, locate, work_for
+from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, indices, locate, work_for
 from onepass.gemm.gpu.hopper.write import cut, fetch_terms, write_piece
 from onepass.runtime.gpu_math import aligned, begin
 
@@ -22,7 +22,7 @@ def _compute_tile(
     TERM: gl.constexpr = gl.int32 if P.integer else gl.float32
     steps, gap = work.steps, work.gap
     x0, y0, split = locate(item, work, PARTS, T)
-    x0, first = x0 + 64 * ME, split * steps
+    x0, first = consumer_start(x0, ME, work), split * steps
     if not T.partial:
         fetched = fetch_terms(x0, y0, e, PARTS, P, T, ALIGN == 128)
     if P.a is None:

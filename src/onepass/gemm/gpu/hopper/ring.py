@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from onepass.gemm.gpu.hopper.tiles import Work, locate, work_for
+from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, locate, work_for
 from onepass.runtime.gpu_math import begin
 
 _copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed after Triton 3.6
@@ -45,7 +45,7 @@ def _load_tile(
         for d in gl.static_range(T.depth):
             k = ((split * steps + step) * T.depth + d) * 128
             for c in gl.static_range(T.consumers):
-                _copy_in(x, [x0 + 64 * c, k], full.index(slot), x_stage(ring, slot, d, c, T))
+                _copy_in(x, [consumer_start(x0, c, work), k], full.index(slot), x_stage(ring, slot, d, c, T))
             for p in gl.static_range(PARTS):
                 _copy_in(y, [y0 + p * gap, k], full.index(slot), y_stage(ring, slot, d, p, T))
         slot, phase = advance(slot, phase, T)

@@ -44,10 +44,15 @@ def locate(item: gl.tensor, work: Work, PARTS: gl.constexpr, T: gl.constexpr) ->
         item, split = item % (work.down * work.across), item // (work.down * work.across)
     i, j = tile_at(item, work.down, work.across, 8)
     x0, y0 = i * (64 * T.consumers), (j * T.spans + half) * T.width
-    x0 = gl.maximum(gl.minimum(x0, work.x_rows - 64 * T.consumers), 0)
     if T.movable:
         y0 = gl.maximum(gl.minimum(y0, work.y_rows - T.width * (PARTS if T.spans == 2 else 1)), 0)
     return x0, y0, split
+
+
+@gluon.jit
+def consumer_start(x0: gl.tensor, CONSUMER: gl.constexpr, work: Work) -> gl.tensor:
+    """The first of a consumer's 64 rows of X. Each moves back from the edge by itself."""
+    return gl.maximum(gl.minimum(x0 + 64 * CONSUMER, work.x_rows - 64), 0)
 
 
 @gluon.constexpr_function
