@@ -1,5 +1,6 @@
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import oracles
@@ -215,3 +216,12 @@ def test_per_tensor_fp8_has_the_bits_of_cublaslt(shape):
     a, w = (quantize(torch.randn(rows, K, device="cuda").bfloat16(), per="tensor") for rows in (M, N))
     theirs = torch._scaled_mm(a.codes, w.codes.T, a.scale, w.scale, out_dtype=torch.bfloat16)
     assert same_bits(scaled_linear(a, w), theirs)
+
+
+@pytest.mark.gpu
+def test_a_thread_whose_first_gpu_work_is_a_product():
+    a = quantize(torch.randn(64, 128, device="cuda"))
+    expected = scaled_linear(a, a)
+    scaled_linear(a, a)  # leaves a block in the allocator's cache, so that the thread makes no call of its own to CUDA
+    with ThreadPoolExecutor(1) as pool:
+        assert same_bits(pool.submit(scaled_linear, a, a).result(), expected)

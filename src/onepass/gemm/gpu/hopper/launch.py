@@ -1,7 +1,9 @@
 """Binding the Hopper kernel to a plan, and giving it TMA descriptors."""
 
+import threading
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -15,6 +17,21 @@ from onepass.runtime.launch import Launch
 
 # For each thread at entry, by consumers: an equal share with the producer's warpgroup; with one, for two programs.
 _REGISTERS = {1: 128, 2: 168, 3: 128}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.devices: set[torch.device] = set()
+
+
+_thread = _Thread()
+
+
+def _bind_context(where: torch.device) -> None:
+    """The driver only makes descriptors on a thread with a current context, which a thread's first kernel binds."""
+    if where not in _thread.devices:
+        torch.zeros(1, device=where)
+        _thread.devices.add(where)
 
 
 class HopperLaunch(Launch):
@@ -39,8 +56,9 @@ class HopperLaunch(Launch):
         )
         self._fields: dict[int, dict[str, Any]] = {}
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def __call__(self, *tensors: Any) -> None:
         a, w, *rest = tensors
+        _bind_context(a.device)
         super().__call__(*((w, a) if self._swap else (a, w)), rest[-2] if self._staged else None, *rest)
 
     def _describe(self, position: int, tensor: Tensor) -> Any:
