@@ -13,13 +13,13 @@ _LOG2_E = 1 / math.log(2)
 
 
 def _exp2_polynomial(degree: int) -> tuple[float, ...]:
-    """Coefficients, highest first, of 2**r on [-1/2, 1/2]. The constant term is exactly 1."""
+    """Coefficients, highest first, of an even degree, of 2**r on [-1/2, 1/2]. The constant term is exactly 1."""
     slope = np.polynomial.Chebyshev.interpolate(lambda r: np.expm1(r / _LOG2_E) / r, degree - 1, (-0.5, 0.5))
     return (*slope.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist(), 1.0)
 
 
 _POWERS_32 = _exp2_polynomial(6)
-_POWERS_64 = tuple(math.log(2) ** k / math.factorial(k) for k in range(13, -1, -1))
+_POWERS_64 = tuple(math.log(2) ** k / math.factorial(k) for k in range(14, -1, -1))
 
 
 @by_type
@@ -34,9 +34,11 @@ def exp2_negative(t: Any) -> Any:
     def implementation(t: Any) -> Any:
         t = like(least, t) if t < like(least, t) else t
         rounded = t + like(magic, t)
-        r, p = t - (rounded - like(magic, t)), like(0, t)
-        for power in powers:
-            p = fma(p, r, like(power, t))
+        r = t - (rounded - like(magic, t))
+        even, odd = like(powers[0], t), like(powers[1], t)  # two short chains, as the CPU would wait on one long one
+        for k in range(2, len(powers) - 1, 2):
+            even, odd = fma(even, r * r, like(powers[k], t)), fma(odd, r * r, like(powers[k + 1], t))
+        p = fma(fma(even, r, odd), r, like(1, t))
         return p * float_of(integer(bits_of(rounded) + bias + 64 << mantissa)) * like(2.0**-64, t)
 
     return implementation

@@ -66,7 +66,7 @@ def pool_max(
 
         best[:], owner[:], queued, found = -np.inf, _NOBODY, 0, False
         sorted_points, indices = row(cells, cloud, 3 * P, 3 * P), row(order, cloud, P, P)
-        cloud_features = features[cloud * P * stride :]
+        cloud_features = row(features, cloud, P * stride, len(features) - cloud * P * stride)
         for run in range(count):
             for start in range(runs[run, 0], runs[run, 1], _QUEUE):
                 stop = min(start + _QUEUE, runs[run, 1])

@@ -87,7 +87,7 @@ def _to_half(_: Any, value: Any) -> Any:
 @inline
 def round_to_small_float(magnitude: Any, mantissa: int, bias: int) -> Any:
     """The bits of a non-negative float32, rounded to nearest even, in a format with fewer bits. No overflow check."""
-    bits, dropped = bits_of(magnitude), 23 - mantissa
+    bits, dropped = bits_of(magnitude), 23 - mantissa & 31  # the mask lets LLVM shift in 32-bit lanes
     normal = i32(i32(bits - ((127 - bias) << 23) + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped)
     # Adding a float whose ulp is the format's least subnormal leaves the rounded code in the low bits.
     anchor = i32((128 - bias + dropped) << 23)
@@ -98,9 +98,9 @@ def round_to_small_float(magnitude: Any, mantissa: int, bias: int) -> Any:
 @inline
 def small_float_value(bits: Any, mantissa: int, bias: int) -> Any:
     """The value of the exponent and mantissa bits of a small format. No check for infinity or NaN."""
-    normal = float_of(i32((bits << 23 - mantissa) + ((127 - bias) << 23)))
+    normal = float_of(i32((bits << (23 - mantissa & 31)) + ((127 - bias) << 23)))
     subnormal = f32(i32(bits)) * float_of(i32((128 - bias - mantissa) << 23))
-    return subnormal if bits < 1 << mantissa else normal
+    return subnormal if bits < i32(1 << mantissa) else normal
 
 
 @inline
@@ -145,10 +145,22 @@ def narrow(value: Any, into: Any) -> Any:
     return lambda value, into: value
 
 
-@inline
-def row(flat: Any, index: int, stride: int, width: int) -> Any:
-    """One row of a flat array. Indexing it from 0 spares the test for negative indices, which stops vectorising."""
-    return flat[index * stride : index * stride + width]
+@intrinsic
+def row(_: Any, flat: Any, index: Any, stride: Any, width: Any) -> Any:
+    """One row of a flat array that the kernel was given.
+
+    Indexing it from 0 spares the test for negative indices, which stops vectorising. Unlike a slice it counts no
+    references, which threads would fight over.
+    """
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        whole, view = context.make_array(flat)(context, builder, args[0]), context.make_array(flat)(context, builder)
+        data = builder.gep(whole.data, [builder.mul(args[1], args[2])])
+        step = whole.itemsize
+        context.populate_array(view, data=data, shape=[args[3]], strides=[step], itemsize=step, meminfo=None)
+        return view._getvalue()
+
+    return flat(flat, types.intp, types.intp, types.intp), generate
 
 
 SEGMENT = 8192
