@@ -41,4 +41,4 @@ def measure(M: int, N: int, per_row: bool, gpu: Device) -> Tiling:
     """For the first of two reads. Large tiles leave few partial maxima to combine."""
     if per_row:
         return Tiling(1, 8192, 4, "the row does not fit in registers, so it is read twice")
-    return elementwise(M, N, 64, gpu)
+    return elementwise(M, N, 64 if gpu.sm >= 90 else 32, gpu)  # 64 spills on sm_80
