@@ -32,13 +32,11 @@ def _devices() -> list[torch.device]:
 def info() -> None:
     """Print the devices, and which backend each op gets on them."""
     console, devices = Console(highlight=False), _devices()
-    console.print(
-        ", ".join(f"{name} {value}" for name, value in report.machine(devices[0]).items() if name != "device")
-    )
+    console.print(", ".join(f"{name} {value}" for name, value in report.versions().items()))
     with warnings.catch_warnings(action="ignore", category=onepass.FallbackWarning):  # the reason is printed anyway
         choices = [backends.choose(device) for device in devices]
     for device, (name, reason) in zip(devices, choices, strict=True):
-        about = report.machine(device)["device"] if device.type in ("cuda", "cpu") else device.type
+        about = report.device_name(device)
         if device.type == "cuda":
             about += f", {facts(device.index).arch}, {facts(device.index).units} units"
         console.print(f"{device}: {about}" + (f" ({reason})" if name == "reference" else ""), markup=False)

@@ -5,6 +5,7 @@ import json
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -16,18 +17,21 @@ import onepass
 from onepass.bench.run import Result
 
 
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
+    wanted = "torch", "triton", "numba", "liger-kernel", "comfy-kitchen"
+    return {"onepass": onepass.__version__} | {name: found[name] for name in wanted if name in found}
+
+
 def machine(device: torch.device) -> dict[str, str]:
-    cpu = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    versions = {found.name.lower().replace("_", "-"): found.version for found in metadata.distributions()}
-    return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
-        "onepass": onepass.__version__,
-        **{
-            name: versions[name]
-            for name in ("torch", "triton", "numba", "liger-kernel", "comfy-kitchen")
-            if name in versions
-        },
-    }
+    return {"device": device_name(device)} | versions()
 
 
 def _start(result: Result) -> list[str]:
