@@ -100,3 +100,17 @@ def test_every_hopper_configuration(on_triton, kind, N):
         if not plan.tile.partial and M == 200:
             run(on_triton, kind, plan, 79, N, 400)  # consumers that overlap each other
             run(on_triton, kind, plan, 9400, N, 400)  # several tiles for each program, and half tiles
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"activation": "silu"}, {"activation": "gelu", "quantize_to": E4M3}], ids=str)
+def test_tiles_whose_epilogue_overlaps_the_next(on_triton, options):
+    if facts(0).sm != 90:
+        pytest.skip("needs a Hopper GPU")
+    out = options.get("quantize_to", torch.bfloat16)
+    problem = launcher.describe(INT8, (1, 0), INT8, (0, 0), options["activation"], out, False)
+    # Only half tiles; one tile a program; several, then halves. K gives no, one and many steps between the turns.
+    for M, N, K in (70, 256, 768), (12000, 256, 784), (18000, 384, 768), (9400, 640, 1424):
+        (plan,) = (plan for plan in planner.candidates(problem, M, N, K, facts(0)) if plan.tile.overlapped)
+        with launcher.forcing(plan):
+            check(operand(on_triton, M, K, dtype=INT8), operand(on_triton, N, K, dtype=INT8, per="tensor"), **options)

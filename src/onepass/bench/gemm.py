@@ -166,5 +166,5 @@ def _candidates(shape: Shape, dtype: torch.dtype, device: torch.device) -> Race:
 def sweep(device: torch.device, quick: bool) -> Iterator[Case]:
     """The planner's choice against every candidate, on the usual shapes and on 20 that it was not tuned on."""
     for dtype in FP8, INT8:
-        for shape in SHAPES[:3] if quick else SHAPES + random_shapes(2027, 20):
+        for shape in SHAPES[:3] if quick else SHAPES + random_shapes(2028, 20):
             yield Case("planner", label(shape, dtype), partial(_candidates, shape, dtype, device))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from onepass.quant import constants
-from onepass.runtime.gpu_math import constant, divide, max_nan, min_nan
+from onepass.runtime.gpu_math import constant, divide, max_nan, min_nan, reciprocal
 
 _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(constants.NAN_CODE)
 
@@ -57,6 +57,15 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURED: t
         subnormal = (size + 2.0 ** (1 - FORMAT.bias + DROPPED)).to(tl.int32, bitcast=True) & 0xFF
         code = tl.where(size < 2.0 ** (1 - FORMAT.bias), subnormal, normal)
         return tl.where(x == x, code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80), _NAN_CODE).to(tl.uint8)
+
+
+@triton.jit
+def encode_scaled(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Codes under a measured scale for fused kernels, which may be a step off. Under a NaN scale they mean nothing."""
+    if FORMAT.name == "int8":
+        return tl.fma(x, reciprocal(scale), 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        return encode(x * reciprocal(scale), FORMAT, NATIVE, True)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from onepass.activation.gpu_math import activate, activate_for_codes
-from onepass.quant.gpu_math import encode, largest_magnitude, scale_for
-from onepass.runtime.gpu_math import aligned, begin, reciprocal
+from onepass.quant.gpu_math import encode_scaled, largest_magnitude, scale_for
+from onepass.runtime.gpu_math import aligned, begin
 
 
 class Around(NamedTuple):
@@ -132,7 +132,7 @@ def codes(
     y = y if EVEN else tl.where((cols < e.N)[None, :], y, 0.0)
     scale = scale_for(largest_magnitude(y, 1), P.out, False)
     tl.store(e.out_scale + rows.to(tl.int64) * ((e.N + 127) // 128) + left // 128, scale, rows < e.M)
-    return encode(y * reciprocal(scale)[:, None], P.out, NATIVE, True)
+    return encode_scaled(y, scale[:, None], P.out, NATIVE)
 
 
 @triton.jit

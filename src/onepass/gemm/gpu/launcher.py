@@ -80,7 +80,7 @@ def _launches(
         reason = plan.reason + (f"; {_gluon_failure}" if _gluon_failure else "")
         tiles = layout.cdiv(M, tile.rows) * layout.cdiv(width if tile.partial else N, tile.cols)
         product = Launch(
-            gemm_matvec if tile.matvec else gemm_portable, index, (tiles, plan.splits), reason, *sizes, *strides,
+            gemm_matvec if tile.matvec else gemm_portable, index, (tiles,), reason, *sizes, *strides,
             **shared, T=tile, EVEN_K=K % tile.depth == 0, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     finish = None

@@ -62,7 +62,7 @@ def gemm_portable(
     w_stride: tl.tensor, P: tl.constexpr, ALIGN: tl.constexpr, NATIVE: tl.constexpr, T: tl.constexpr,
     EVEN_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `partials`, it treats `w` as plain rows and leaves the sums of its share of K there."""
+    """With `partials`, it treats `w` as plain rows and leaves the sums there."""
     begin()
     e = Around(a_scale, w_scale, bias, gate, residual, out, out_scale, M, N, K, gate_repeat, gate_stride,
                residual_stride)  # fmt: skip
@@ -77,10 +77,9 @@ def gemm_portable(
     depth = tl.arange(0, T.depth)[None, :]
     a_at = a + rows.to(tl.int64)[:, None] * a_stride + depth
     w_at = w + w_rows.to(tl.int64)[:, None] * w_stride + depth
-    share = tl.cdiv(tl.cdiv(K, T.depth), tl.num_programs(1)) * T.depth
     sums = tl.zeros((T.cols, T.rows) if T.swap else (T.rows, T.cols), SUM)
     up = sums
-    for k in range(tl.program_id(1) * share, tl.minimum(K, tl.program_id(1) * share + share), T.depth):
+    for k in range(0, K, T.depth):
         k = tl.multiple_of(k, 16)
         x = _multiplicand(_read(a_at + k, depth, K - k, EVEN_K), P.a, a, P, T)
         y = _multiplicand(_read(w_at + k, depth, K - k, EVEN_K), P.w, a, P, T)
@@ -93,7 +92,7 @@ def gemm_portable(
     if partials is None:
         finish(sums, up, m, n, left, e, P, ALIGN, NATIVE)
     else:
-        store_partial(sums, m, n, tl.program_id(1), partials, e, P, ALIGN, False)
+        store_partial(sums, m, n, 0, partials, e, P, ALIGN, False)
 
 
 @triton.jit(do_not_specialize=["M", "gate_repeat"])

@@ -1,9 +1,10 @@
 """The tiles that the Hopper kernel can use for a problem, and how each would cut the work up."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from onepass.gemm.constants import WORKSPACE_SUMS
+from onepass.gemm.constants import OVERLAPPED_STEPS, WORKSPACE_SUMS
 from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime.layout import cdiv
@@ -75,15 +76,23 @@ def _upright_shapes(problem: Problem, lean: bool) -> list[Shape]:
     return wide if problem.out else [*wide, (2, 1, 64), (1, 1, 64), (1, 1, 32)]
 
 
-def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
-    swapped: list[Shape] = [(1, 1, 16 if M <= 16 else 32)] if M <= 32 else []
+def _overlaps(problem: Problem, N: int, K: int) -> bool:
+    simple = problem.activation is not None and not problem.extras and problem.out_bytes <= 2
+    return simple and N % 128 == 0 and N >= 256 and K >= 2 * OVERLAPPED_STEPS * 128
+
+
+def _tiles(problem: Problem, M: int, N: int, K: int) -> Iterator[HopperTile]:
+    swapped: list[Shape] = [(1, 1, 16 if M <= 16 else 32)] if M < 64 else []
     if problem.a is None:
         swapped += [(1, 1, 64), (2, 1, 64), (2, 1, 128)]
     else:
         # A scale for each column and step would take 32 more registers for a part of 128.
         lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
         for shape in _upright_shapes(problem, lean):
-            yield make_tile(problem, N, *shape)
+            tile = make_tile(problem, N, *shape)
+            if tile.spans == 2 and not tile.promote and _overlaps(problem, N, K):
+                tile = replace(tile, overlapped=True, piece=128 // problem.out_bytes)
+            yield tile
         for shape in [(1, 1, 64), (2, 1, 128)] if lean else [(1, 1, 64)]:
             yield make_tile(problem, N, *shape, partial=True)
     for shape in swapped:
@@ -94,7 +103,7 @@ def _tiles(problem: Problem, M: int, N: int) -> Iterator[HopperTile]:
 
 def candidates(problem: Problem, M: int, N: int, K: int, units: int) -> list[Plan]:
     plans = []
-    for tile in _tiles(problem, M, N):
+    for tile in _tiles(problem, M, N, K):
         if not tile.partial:
             plans.append(Plan(tile, 1, "the least modelled time"))
             continue

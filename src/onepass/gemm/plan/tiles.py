@@ -45,6 +45,7 @@ class HopperTile:
     resident: int = 1  # programs that fit on a multiprocessor
     movable: bool = True  # a tile may start at any row of Y
     instruction: int = 32  # terms that one matrix instruction adds up: 16 for a 16-bit operand
+    overlapped: bool = False  # one part's epilogue runs while the other part is multiplied
 
     @property
     def rows(self) -> int:

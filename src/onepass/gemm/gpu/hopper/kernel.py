@@ -7,7 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from onepass.gemm.gpu import epilogue
 from onepass.gemm.gpu.epilogue import Around
-from onepass.gemm.gpu.hopper.multiply import multiply_chained, multiply_decoded, multiply_in_pairs, multiply_promoted
+from onepass.gemm.gpu.hopper.multiply import multiply, zeros
+from onepass.gemm.gpu.hopper.overlap import compute_overlapped
 from onepass.gemm.gpu.hopper.ring import produce
 from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, indices, locate, work_for
 from onepass.gemm.gpu.hopper.write import cut, fetch_terms, write_piece
@@ -19,27 +20,22 @@ def _compute_tile(
     item: gl.tensor, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, work: Work, outputs: gl.tuple, e: Around,
     ME: gl.constexpr, PARTS: gl.constexpr, P: gl.constexpr, T: gl.constexpr, ALIGN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    TERM: gl.constexpr = gl.int32 if P.integer else gl.float32
-    steps, gap = work.steps, work.gap
     x0, y0, split = locate(item, work, PARTS, T)
-    x0, first = consumer_start(x0, ME, work), split * steps
+    x0, sums = consumer_start(x0, ME, work), ()
     if not T.partial:
         fetched = fetch_terms(x0, y0, e, PARTS, P, T, ALIGN == 128)
-    if P.a is None:
-        sums, slot, phase = multiply_decoded(slot, phase, ring, steps, first, x0, y0, e, ME, P, T)
-    elif T.promote and T.depth == 2:
-        sums, slot, phase = multiply_in_pairs(slot, phase, ring, steps, first, x0, y0, e, ME, TERM, P, T)
-    elif T.promote:
-        sums, slot, phase = multiply_promoted(slot, phase, ring, steps, first, x0, y0, gap, e, ME, PARTS, TERM, P, T)
-    else:
-        sums, slot, phase = multiply_chained(slot, phase, ring, steps, ME, PARTS, TERM, T)
+    for _ in gl.static_range(PARTS):
+        sums += (zeros(P.integer and not P.blocked, T),)
+    sums, slot, phase = multiply(
+        sums, slot, phase, ring, work.steps, (x0, y0, work.gap, split * work.steps), e, ME, P, T
+    )
     if T.partial:
         rows, w_rows = indices(x0, y0, T.width, T)
         epilogue.store_partial(sums[0], rows, w_rows, split, outputs[2], e, P, ALIGN, T.swap)
     else:
-        pieces, ups = (), cut(sums[PARTS - 1], T)
+        pieces, ups = (), cut(sums[PARTS - 1], T.piece, T)
         for p in gl.static_range(1 if P.gated else PARTS):
-            pieces += cut(sums[p], T)
+            pieces += cut(sums[p], T.piece, T)
         for i in gl.static_range(len(pieces)):  # a piece at a time, to spare registers
             if T.swap or y0 + i * T.piece < e.N:
                 up = ups[i] if P.gated else pieces[i]
@@ -66,11 +62,14 @@ def _consume(
             None if e.residual is None else _known_aligned(e.residual), _known_aligned(e.out), e.out_scale, e.M,
             aligned(e.N, 2), e.K, e.gate_repeat, aligned(e.gate_stride, 2), aligned(e.residual_stride, 2),
         )  # fmt: skip
-    item, slot, phase = gl.program_id(0), 0, 0
     begin()
-    while item < work.whole:
-        slot, phase = _compute_tile(item, slot, phase, ring, work, outputs, e, ME, T.parts, P, T, ALIGN)
-        item += gl.num_programs(0)
+    if T.overlapped:
+        item, slot, phase = compute_overlapped(ring, work, outputs, e, ME, P, T)
+    else:
+        item, slot, phase = gl.program_id(0), 0, 0
+        while item < work.whole:
+            slot, phase = _compute_tile(item, slot, phase, ring, work, outputs, e, ME, T.parts, P, T, ALIGN)
+            item += gl.num_programs(0)
     if T.spans == 2:
         if item < work.items:
             _compute_tile(item, slot, phase, ring, work, outputs, e, ME, 1, P, T, ALIGN)
@@ -95,6 +94,8 @@ def gemm_hopper(
         outputs = (out_tiles, out_smem, partials)
     else:
         outputs = (None, None, partials)
+    if T.overlapped:  # each consumer's scales and biases
+        outputs += (gl.allocate_shared_memory(gl.float32, [4, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     full = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [T.stages, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(T.stages):

@@ -1,4 +1,4 @@
-"""The main loops. Each empties the ring for one tile, and returns its sums and the new place in the ring."""
+"""The main loops. Each adds `steps` stages of the ring to `sums`, and returns those and the new place in the ring."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,12 +21,22 @@ _INT8_TO_BFLOAT16 = gl.constexpr(  # (128 + the low seven bits) - (128, or 256 f
 
 
 @gluon.jit
+def zeros(INTEGER: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    return gl.zeros((64, T.width), gl.int32 if INTEGER else gl.float32, sum_layout(T.width, T.instruction))
+
+
+@gluon.jit
 def _scales(
-    x0: gl.tensor, y0: gl.tensor, block: gl.tensor, e: Around, P: gl.constexpr, T: gl.constexpr
+    origin: gl.tuple, PART: gl.constexpr, block: gl.tensor, e: Around, P: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:  # fmt: skip
-    rows, w_rows = indices(x0, y0, T.width, T)
-    w_rows = y0 if T.one_w_scale else w_rows
-    return step_scale(gl.minimum(rows, e.M - 1), gl.minimum(w_rows, e.N * P.halves - 1), block, e, P, T.swap)
+    """`origin` is the tile's first row of X and of Y, the gap between its parts, and its first step."""
+    if P.blocked:
+        x0, y0, gap, first = origin
+        rows, w_rows = indices(x0, y0 + PART * gap, T.width, T)
+        w_rows = gl.minimum(y0 + PART * gap if T.one_w_scale else w_rows, e.N * P.halves - 1)
+        return step_scale(gl.minimum(rows, e.M - 1), w_rows, first * T.depth + block, e, P, T.swap)
+    else:
+        return 1.0
 
 
 @gluon.jit
@@ -37,7 +47,7 @@ def _await(LEAVE: gl.constexpr, sums: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _start(
+def start(
     sums: gl.tensor, ring: gl.tuple, slot: gl.tensor, BLOCK: gl.constexpr, ME: gl.constexpr, PART: gl.constexpr,
     add: gl.tensor, T: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
@@ -46,28 +56,26 @@ def _start(
 
 
 @gluon.jit
-def multiply_chained(
-    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, ME: gl.constexpr, PARTS: gl.constexpr,
-    SUM: gl.constexpr, T: gl.constexpr,
+def _chained(
+    sums: gl.tuple, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, ME: gl.constexpr,
+    T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Sums that stay in the matrix unit's accumulators, with the next step queued behind the running one."""
     _, _, full, empty = ring
-    sums = ()
-    for _ in gl.static_range(PARTS):
-        sums += (gl.zeros((64, T.width), SUM, sum_layout(T.width, T.instruction)),)
+    PARTS: gl.constexpr = len(sums)
     for step in range(steps):
         mbarrier.wait(full.index(slot), phase)
         queued = ()
         for p in gl.static_range(PARTS):
-            product = _start(sums[p], ring, slot, 0, ME, p, True, T)
+            product = start(sums[p], ring, slot, 0, ME, p, True, T)
             for d in gl.static_range(1, T.depth):
-                product = _start(product, ring, slot, d, ME, p, True, T)
+                product = start(product, ring, slot, d, ME, p, True, T)
             queued += (product,)
         sums = _await(PARTS * T.depth, queued)
         mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
         slot, phase = advance(slot, phase, T)
     sums = _await(0, sums)
-    mbarrier.arrive(empty.index(before(slot, T)))
+    mbarrier.arrive(empty.index(before(slot, T)), pred=steps > 0)
     return sums, slot, phase
 
 
@@ -77,19 +85,17 @@ def _added(sums: gl.tensor, part: gl.tensor, scale: gl.tensor, P: gl.constexpr) 
 
 
 @gluon.jit
-def multiply_promoted(
-    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
-    y0: gl.tensor, gap: gl.tensor, e: Around, ME: gl.constexpr, PARTS: gl.constexpr, TERM: gl.constexpr,
-    P: gl.constexpr, T: gl.constexpr,
+def _promoted(
+    sums: gl.tuple, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, origin: gl.tuple, e: Around,
+    ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Each product of 128 terms is added to float32 registers. Meanwhile other warpgroups use the matrix unit.
 
     Giving a stage back and waiting for the next each cost a barrier, so both happen while a product is in flight.
     """
     _, _, full, empty = ring
-    sums, part = (), gl.zeros((64, T.width), TERM, sum_layout(T.width, T.instruction))
-    for _ in gl.static_range(PARTS):
-        sums += (gl.zeros((64, T.width), gl.float32, sum_layout(T.width, T.instruction)),)
+    PARTS: gl.constexpr = len(sums)
+    part = zeros(P.integer, T)
     mbarrier.wait(full.index(slot), phase)
     for step in range(steps):
         added = ()
@@ -97,8 +103,8 @@ def multiply_promoted(
         for p in gl.static_range(PARTS):
             # K is never 0. Seeming to need the first part's product keeps ptxas from starting the second one early,
             # which takes 64 more registers than there are.
-            product = _start(part if p else gl.zeros_like(part), ring, slot, 0, ME, p, e.K == 0 if p else False, T)
-            scale = _scales(x0, y0 + p * gap, first + step, e, P, T)
+            product = start(part if p else gl.zeros_like(part), ring, slot, 0, ME, p, e.K == 0 if p else False, T)
+            scale = _scales(origin, p, step, e, P, T)
             if p == 0:
                 mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
             if p == PARTS - 1:
@@ -106,25 +112,24 @@ def multiply_promoted(
             part = hopper.warpgroup_mma_wait(0, (product,))
             added += (_added(sums[p], part, scale, P),)
         sums, slot = added, following
-    mbarrier.arrive(empty.index(before(slot, T)))
+    mbarrier.arrive(empty.index(before(slot, T)), pred=steps > 0)
     return sums, slot, phase
 
 
 @gluon.jit
-def multiply_in_pairs(
-    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
-    y0: gl.tensor, e: Around, ME: gl.constexpr, TERM: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
+def _in_pairs(
+    sums: gl.tensor, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, origin: gl.tuple, e: Around,
+    ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """As `_multiply_promoted`, for small tiles with two blocks a stage: one is multiplied while the other is added."""
+    """As `_promoted`, for small tiles with two blocks a stage: one is multiplied while the other is added."""
     _, _, full, empty = ring
-    sums = gl.zeros((64, T.width), gl.float32, sum_layout(T.width, T.instruction))
-    unused = gl.zeros((64, T.width), TERM, sum_layout(T.width, T.instruction))
+    unused = zeros(P.integer, T)
     for step in range(steps):
         mbarrier.wait(full.index(slot), phase)
-        even, odd = _start(unused, ring, slot, 0, ME, 0, False, T), _start(unused, ring, slot, 1, ME, 0, False, T)
-        scale = _scales(x0, y0, 2 * (first + step), e, P, T)
+        even, odd = start(unused, ring, slot, 0, ME, 0, False, T), start(unused, ring, slot, 1, ME, 0, False, T)
+        scale = _scales(origin, 0, 2 * step, e, P, T)
         sums = _added(sums, hopper.warpgroup_mma_wait(1, (even,)), scale, P)
-        scale = _scales(x0, y0, 2 * (first + step) + 1, e, P, T)
+        scale = _scales(origin, 0, 2 * step + 1, e, P, T)
         last = hopper.warpgroup_mma_wait(0, (odd,))
         mbarrier.arrive(empty.index(slot))
         sums = _added(sums, last, scale, P)
@@ -144,24 +149,39 @@ def _decode(codes: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def multiply_decoded(
-    slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, first: gl.tensor, x0: gl.tensor,
-    y0: gl.tensor, e: Around, ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
+def _decoded(
+    sums: gl.tensor, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, origin: gl.tuple, e: Around,
+    ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """For a 16-bit `a`. The weights are X, which the matrix unit can take from registers, where they are decoded."""
     _, _, full, empty = ring
     layout: gl.constexpr = sum_layout(T.width, T.instruction)
-    sums = gl.zeros((64, T.width), gl.float32, layout)
     for step in range(steps):
         mbarrier.wait(full.index(slot), phase)
         for d in gl.static_range(T.depth):
             y = y_stage(ring, slot, d, 0, T).permute((1, 0))
             x = _decode(x_stage(ring, slot, d, ME, T).load(gl.DotOperandLayout(0, layout, 2)), y.dtype)
             if P.blocked:
-                scale = _scales(x0, y0, (first + step) * T.depth + d, e, P, T)
+                scale = _scales(origin, 0, step * T.depth + d, e, P, T)
                 sums = gl.fma(hopper.warpgroup_mma(x, y, gl.zeros_like(sums), use_acc=False), scale, sums)
             else:
                 sums = hopper.warpgroup_mma(x, y, sums)
         mbarrier.arrive(empty.index(slot))
         slot, phase = advance(slot, phase, T)
     return (sums,), slot, phase
+
+
+@gluon.jit
+def multiply(
+    sums: gl.tuple, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, origin: gl.tuple, e: Around,
+    ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """`sums` has a tensor for each part."""
+    if P.a is None:
+        return _decoded(sums[0], slot, phase, ring, steps, origin, e, ME, P, T)
+    elif T.promote and T.depth == 2:
+        return _in_pairs(sums[0], slot, phase, ring, steps, origin, e, ME, P, T)
+    elif T.promote:
+        return _promoted(sums, slot, phase, ring, steps, origin, e, ME, P, T)
+    else:
+        return _chained(sums, slot, phase, ring, steps, ME, T)

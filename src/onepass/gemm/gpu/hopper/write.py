@@ -14,13 +14,25 @@ _copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
-def cut(sums: gl.tensor, T: gl.constexpr) -> gl.tuple:
-    """Cut a tile into pieces of `T.piece` columns. No value leaves its register."""
-    if sums.shape[1] == T.piece:
-        return (gl.convert_layout(sums, sum_layout(T.piece, T.instruction), assert_trivial=True),)
+def cut(sums: gl.tensor, WIDTH: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """Cut a tile into pieces of WIDTH columns. No value leaves its register."""
+    if sums.shape[1] == WIDTH:
+        return (gl.convert_layout(sums, sum_layout(WIDTH, T.instruction), assert_trivial=True),)
     else:
         left, right = gl.split(gl.permute(gl.reshape(sums, (64, 2, sums.shape[1] // 2)), (0, 2, 1)))
-        return cut(left, T) + cut(right, T)
+        return cut(left, WIDTH, T) + cut(right, WIDTH, T)
+
+
+@gluon.jit
+def joined(pieces: gl.tuple, T: gl.constexpr) -> gl.tensor:
+    """The inverse of `cut`."""
+    if len(pieces) == 1:
+        return pieces[0]
+    else:
+        WIDTH: gl.constexpr = len(pieces) * pieces[0].shape[1]
+        both = gl.join(joined(pieces[: len(pieces) // 2], T), joined(pieces[len(pieces) // 2 :], T))
+        whole = gl.reshape(gl.permute(both, (0, 2, 1)), (64, WIDTH))
+        return gl.convert_layout(whole, sum_layout(WIDTH, T.instruction), assert_trivial=True)
 
 
 @gluon.jit
@@ -62,16 +74,24 @@ def write_piece(
     sums: gl.tensor, up: gl.tensor, fetched: gl.tuple, x0: gl.tensor, left: gl.tensor, outputs: gl.tuple, e: Around,
     PIECE: gl.constexpr, ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr, ALIGN: gl.constexpr,
 ) -> None:  # fmt: skip
-    EVEN: gl.constexpr = ALIGN == 128
-    out_tiles, out_smem, _ = outputs
     a_scale, terms = fetched
     rows, cols = indices(x0, left, T.piece, T)
     y = _linear(sums, a_scale, terms[PIECE * P.halves], e, T)
     if P.gated:
         up = _linear(up, a_scale, terms[2 * PIECE + 1], e, T)
-    y = epilogue.combine(y, up, rows, cols, e, P, EVEN, T.swap)
+    y = epilogue.combine(y, up, rows, cols, e, P, ALIGN == 128, T.swap)
+    send(y, (rows, cols), x0, left, outputs, e, ME, P, T, ALIGN)
+
+
+@gluon.jit
+def send(
+    y: gl.tensor, where: gl.tuple, x0: gl.tensor, left: gl.tensor, outputs: gl.tuple, e: Around, ME: gl.constexpr,
+    P: gl.constexpr, T: gl.constexpr, ALIGN: gl.constexpr,
+) -> None:  # fmt: skip
+    """Round a finished piece and store it."""
+    out_tiles, out_smem, rows, cols = outputs[0], outputs[1], where[0], where[1]
     if P.out is not None:
-        y = epilogue.codes(y, rows, cols, left, e, P, EVEN, True)
+        y = epilogue.codes(y, rows, cols, left, e, P, ALIGN == 128, True)
     if not T.staged:
         epilogue.store(y, rows, cols, e, ALIGN, T.swap)
     else:
