@@ -39,13 +39,19 @@ def assert_rounded_once(got, true, slack=16, size=None):
     assert (error <= bound).all(), f"off by {np.nanmax(error / bound):.3g} times the bound, {np.isnan(error).sum()} NaN"
 
 
-def layer_norm(x, weight, bias, grad, eps=1e-5):
-    """The result and the three gradients, over the last dimension."""
-    x, weight, bias, grad = (wide(t).astype(np.longdouble) for t in (x, weight, bias, grad))
-    centred = x - x.mean(-1, keepdims=True)
+def norm(x, weight, grad, centre=True, eps=1e-5):
+    """Over the last dimension of arrays: the normalised values, and the gradient of `x`."""
+    x = x.astype(np.longdouble)
+    centred, g = x - x.mean(-1, keepdims=True) * centre, grad * weight
     rstd = 1 / np.sqrt((centred**2).mean(-1, keepdims=True) + eps)
-    normed, g, rows = centred * rstd, grad * weight, tuple(range(x.ndim - 1))
-    dx = rstd * (g - g.mean(-1, keepdims=True) - normed * (g * normed).mean(-1, keepdims=True))
+    normed = centred * rstd
+    return normed, rstd * (g - g.mean(-1, keepdims=True) * centre - normed * (g * normed).mean(-1, keepdims=True))
+
+
+def layer_norm(x, weight, bias, grad, eps=1e-5):
+    """The result and the three gradients."""
+    x, weight, bias, grad = (wide(t).astype(np.longdouble) for t in (x, weight, bias, grad))
+    (normed, dx), rows = norm(x, weight, grad, True, eps), tuple(range(x.ndim - 1))
     return normed * weight + bias, dx, (grad * normed).sum(rows), grad.sum(rows)
 
 
@@ -55,11 +61,20 @@ def gelu_tanh(x):
     return x * expit(z), expit(z) * (1 + x * expit(-z) * dz)
 
 
+def gelu(x):
+    below = erfc(-x / np.sqrt(2)) / 2
+    return x * below, below + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+
+
+def silu(x):
+    return x * expit(x), expit(x) * (1 + x * expit(-x))
+
+
 ACTIVATIONS = {
     None: lambda x: x,
     "gelu_tanh": lambda x: gelu_tanh(x)[0],
-    "gelu": lambda x: x * erfc(-x / np.sqrt(2)) / 2,
-    "silu": lambda x: x * expit(x),
+    "gelu": lambda x: gelu(x)[0],
+    "silu": lambda x: silu(x)[0],
     "geglu": lambda x: gelu_tanh(np.split(x, 2, -1)[0])[0] * np.split(x, 2, -1)[1],
     "swiglu": lambda x: ACTIVATIONS["silu"](np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
 }
@@ -104,6 +119,16 @@ def quantize(x, dtype, per, scale=None):
             scale = np.where(np.isfinite(amax), np.maximum(amax / np.float32(LARGEST[dtype]), 2.0**-126), np.nan)
         scale = np.asarray(scale, np.float32).ravel()
         return nearest_codes(x / scale[group], dtype), scale
+
+
+def assert_row_codes(got, true, dtype):
+    """A `Quantized` with row scales, which is the nearest to `true` but for the rounding of the compute type."""
+    assert (got.codes.dtype, got.per, got.shape) == (dtype, "row", true.shape)
+    scale = np.maximum(np.abs(true).max(-1, keepdims=True) / LARGEST[dtype], 2.0**-126).astype(float)
+    np.testing.assert_allclose(wide(got.scale), scale, rtol=2e-6)
+    values = code_values(dtype)
+    step = np.diff(values)[np.searchsorted(values, np.abs(true) / scale).clip(1, len(values) - 1) - 1]
+    assert (np.abs(values_of(got) - true) <= (0.5 * step + 2e-6 * LARGEST[dtype]) * scale).all()
 
 
 def values_of(q):

@@ -22,8 +22,8 @@ class Op:
         results = _pytree.tree_leaves((call or self.call)(*tensors))
         if self.backward is None:
             return results
-        (result,), leaves = results, [tensor for tensor in tensors if tensor.requires_grad]
-        return [result.detach(), *torch.autograd.grad(result, leaves, result.detach())]
+        values, leaves = [result.detach() for result in results], [tensor for tensor in tensors if tensor.requires_grad]
+        return [*values, *torch.autograd.grad(results, leaves, values)]
 
 
 def _both(*kernels):
@@ -52,21 +52,51 @@ def _solve(x, gamma, beta):
 
 _GEMM = {"triton": ("gemm_",), "numba": ("gemm_decode", "torch.mm", "gemm_scales", "gemm_accumulate", "gemm_finish")}
 
+
+def _norm(name, call, *shapes):
+    """Its input is (2, rows, 48), as is any operand whose shape is None."""
+
+    def sample(on, rows):
+        return [_trainable(on, *shape or (2, rows, 48)) for shape in (None, *shapes)]
+
+    return Op(name, call, sample, _both("norm_forward"), _both("norm_backward", "norm_parameter_grads"))
+
+
+def _activation(function, count):
+    def sample(on, rows):
+        return [_trainable(on, rows, 48) for _ in range(count)]
+
+    return Op(function.__name__, function, sample, _both("activation_forward"), _both("activation_backward"))
+
+
 OPS = [
+    _norm("layer_norm", lambda x, weight, bias: onepass.layer_norm(x, x.shape[-1:], weight, bias), [48], [48]),
+    _norm("rms_norm", lambda x, weight: onepass.rms_norm(x, 48, weight, weight_offset=1), [48]),
+    _norm(
+        "add_layer_norm",
+        lambda x, residual, weight, gate: onepass.add_layer_norm(x, residual, 48, weight, gate=gate),
+        None,
+        [48],
+        [2, 1, 48],
+    ),
+    _norm("add_rms_norm", lambda x, residual, weight: onepass.add_rms_norm(x, residual, [48], weight), None, [48]),
+    _norm("ada_layer_norm", onepass.ada_layer_norm, [2, 48], None),
     Op(
-        "layer_norm",
-        lambda x, weight, bias: onepass.layer_norm(x, x.shape[-1:], weight, bias),
-        lambda on, rows: [_trainable(on, rows, 48), _trainable(on, 48), _trainable(on, 48)],
+        "rms_norm-codes",
+        lambda x: onepass.rms_norm(x, 48, quantize_to=torch.int8),
+        lambda on, rows: [on.randn(rows, 48)],
         _both("norm_forward"),
-        _both("norm_backward", "norm_parameter_grads"),
     ),
     Op("solve", _solve, lambda on, rows: [on.randn(rows, 48), on.randn(48), on.randn(48)], _both("norm_forward")),
+    _activation(onepass.gelu_tanh, 1),
+    _activation(onepass.gelu, 1),
+    _activation(onepass.geglu, 2),
+    _activation(onepass.swiglu, 2),
     Op(
-        "gelu_tanh",
-        onepass.gelu_tanh,
-        lambda on, rows: [_trainable(on, rows, 48)],
-        _both("activation_forward"),
-        _both("activation_backward"),
+        "swiglu-codes",
+        lambda x: onepass.swiglu(*x.chunk(2, -1), quantize_to=torch.int8),
+        lambda on, rows: [on.randn(rows, 48)],
+        _both("activation_codes"),
     ),
     Op(
         "quantize",

@@ -16,6 +16,7 @@ CPU, BEST = Place("numba", "cpu"), Place("triton", "cuda") if GPU else Place("nu
 BOOKKEEPING = {
     "empty", "empty_like", "empty_strided", "new_empty", "view", "detach", "alias", "as_strided", "to", "zero_",
     "fill_", "lift_fresh", "resolve_conj", "resolve_neg", "t", "permute", "numpy_T", "transpose", "contiguous",
+    "chunk", "split", "narrow", "slice",
 }  # fmt: skip
 
 
@@ -39,7 +40,7 @@ def test_leans_on_no_composed_pytorch(op, on_kernels):
     tensors = op.sample(on_kernels, 20)
     op.run(tensors)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        op.run(tensors)
+        onepass.explain(op.run, tensors)  # which takes no shortcut, and so allocates where the profiler sees it
     used = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
     allowed = BOOKKEEPING | ({"mm"} if "torch.mm" in op.forward[on_kernels.backend] else set())
     assert used and used - allowed <= ({"set_", "copy_", "_to_copy"} if on_kernels.interpreted else set())

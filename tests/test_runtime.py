@@ -5,14 +5,13 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from oracles import same_bits
-from torch.autograd import forward_ad
 
 import onepass
-from onepass.runtime import backends, cpu_threads
+from onepass.runtime import backends, cpu_compile, cpu_threads
 
 
 def python(code, **env):
@@ -50,8 +49,8 @@ def test_a_cpu_with_no_float16_instructions_and_nowhere_to_cache():
 import torch, onepass, numba.core.caching
 numba.core.caching.CacheImpl._locator_classes = []
 x = torch.arange(-32768, 32768).short().view(torch.float16)
-got, expected = onepass.gelu_tanh(x), onepass.gelu_tanh(x.float()).half()
-print(onepass.runtime.cpu_math._NATIVE_HALF, bool(((got == expected) | (got.isnan() & expected.isnan())).all()))
+got, expected = onepass.geglu(x, x.flip(0)), onepass.geglu(x.float(), x.flip(0).float()).half()
+print(onepass.runtime.cpu_math.NATIVE_HALF, bool(((got == expected) | (got.isnan() & expected.isnan())).all()))
 """
     native, equal = python(code, NUMBA_CPU_NAME="generic")
     assert equal == "True" and native == str(os.uname().machine in ("arm64", "aarch64"))
@@ -87,26 +86,8 @@ def test_other_devices_get_the_reference_with_no_warning():
 
 def test_explain_reads_well_and_shows_copies():
     text = str(onepass.explain(onepass.layer_norm, torch.ones(4, 6).T, 4))
-    assert text.splitlines()[0] == "layer_norm: numba (the tensors are on cpu)"
+    assert text.splitlines()[0] == "norm: numba (the tensors are on cpu)"
     assert "copy(strides=(1, 6))" in text and "norm_forward(items=6, threads=1)" in text
-
-
-SMOOTH = [
-    (onepass.gelu_tanh, lambda x: F.gelu(x, approximate="tanh")),
-    (lambda x: onepass.layer_norm(x, 5, x[0], x[1]), lambda x: F.layer_norm(x, (5,), x[0], x[1])),
-]
-
-
-@pytest.mark.parametrize(("ours", "theirs"), SMOOTH)
-def test_higher_and_forward_derivatives_are_right_and_warn(ours, theirs):
-    x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
-    with pytest.warns(onepass.FallbackWarning, match="second derivative"):
-        assert torch.autograd.gradgradcheck(ours, x)
-    with pytest.warns(onepass.FallbackWarning, match="torch.func"):
-        torch.testing.assert_close(torch.func.jacrev(ours)(x), torch.func.jacrev(theirs)(x))
-    with pytest.warns(onepass.FallbackWarning, match="forward-mode"), forward_ad.dual_level():
-        dual = forward_ad.make_dual(x.detach(), torch.randn_like(x))
-        torch.testing.assert_close(*(forward_ad.unpack_dual(f(dual)).tangent for f in (ours, theirs)))
 
 
 def test_inductor_trains_a_block():
@@ -153,10 +134,16 @@ def test_a_forked_child_with_threads_does_not_hang():
     assert code == 0
 
 
-def test_a_failure_on_a_worker_thread_reaches_the_caller():
-    def loop(begin, end):
-        if end == 1000:
-            raise MemoryError
+def _hungry(begin, end, size):
+    if begin > 0:
+        np.empty(size)[0] = 1
 
-    with pytest.raises(MemoryError):
-        cpu_threads.spread(loop, 1000, 10**6)
+
+def test_a_failure_on_a_worker_thread_reaches_the_caller():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(MemoryError):
+            cpu_threads.spread(cpu_compile.kernel(_hungry), 1000, 10**6, 2**58)
+    finally:
+        torch.set_num_threads(threads)

@@ -46,7 +46,7 @@ def build(what, arch):
 def test_every_kernel_compiles(arch):
     built = build("families", arch)
     assert {kernel["name"] for kernel in built} == {
-        "norm_forward", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
+        "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
         "activation_backward", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales", "grid_clear",
         "grid_place", "grid_block_totals", "grid_running_sum", "pool_max", "pool_scatter",
     }  # fmt: skip

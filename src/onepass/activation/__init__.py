@@ -1,5 +1,5 @@
 """GELU and its kin."""
 
-from onepass.activation.ops import gelu_tanh
+from onepass.activation.ops import geglu, gelu, gelu_tanh, swiglu
 
-__all__ = ["gelu_tanh"]
+__all__ = ["geglu", "gelu", "gelu_tanh", "swiglu"]

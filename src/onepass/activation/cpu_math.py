@@ -6,10 +6,21 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from onepass.activation.constants import CUBIC, ERF_P, ERF_POWERS, LIMIT, LINEAR, SILU_LIMIT
+from onepass.activation.constants import (
+    CUBIC,
+    ERF_P,
+    ERF_POWERS,
+    ERF_POWERS_64,
+    ERF_SLOPE_POWERS,
+    ERF_ZERO,
+    LIMITS,
+    LINEAR,
+    PLAIN,
+)
 from onepass.runtime.cpu_math import bits_of, by_type, float_of, fma, inline, like
 
-_LOG2_E = 1 / math.log(2)
+_LOG2_E, _DENSITY = 1 / math.log(2), math.sqrt(0.5 / math.pi)
+_TANH_LIMIT, _ERF_LIMIT, _SILU_LIMIT = (LIMITS[name] for name in PLAIN)
 
 
 def _exp2_polynomial(degree: int) -> tuple[float, ...]:
@@ -50,44 +61,49 @@ def _size(x: Any, limit: float) -> Any:
 
 
 @inline
-def _less_tail(x: Any, a: Any, tail: Any) -> Any:
-    return fma(-a, tail, like(0, x) if x < like(0, x) else x)
+def _polynomial(t: Any, powers: tuple[float, ...]) -> Any:
+    value = like(powers[0], t)
+    for i in range(1, len(powers)):
+        value = fma(value, t, like(powers[i], t))
+    return value
+
+
+@by_type
+def _normal_factors(a: Any, t: Any) -> Any:
+    """What multiplies exp(-a² / 2) in the normal tail, and in the slope."""
+
+    def wide(a: Any, t: Any) -> Any:
+        tail = _polynomial(2 * t - 1, ERF_POWERS_64) * t
+        return tail, fma(a, -_DENSITY, tail)
+
+    def narrow(a: Any, t: Any) -> Any:
+        distance = (like(ERF_ZERO[0], a) - a) + like(ERF_ZERO[1], a)
+        return _polynomial(t, ERF_POWERS) * t, _polynomial(t, ERF_SLOPE_POWERS) * distance
+
+    return wide if a == types.float64 else narrow
 
 
 @inline
-def _gelu_terms(x: Any) -> Any:
-    a = _size(x, LIMIT)
-    return a, exp2_negative(a * fma(a * a, like(-CUBIC * _LOG2_E, x), like(-LINEAR * _LOG2_E, x)))
-
-
-@inline
-def gelu_tanh_value(x: Any) -> Any:
-    a, e = _gelu_terms(x)
-    return _less_tail(x, a, e / (like(1, x) + e))
-
-
-@inline
-def gelu_tanh_slope(x: Any) -> Any:
-    a, e = _gelu_terms(x)
-    one, minus_dz = like(1, x), fma(a * a, like(-3 * CUBIC, x), like(-LINEAR, x))
-    slope = (fma(a, minus_dz, one) + e) / ((one + e) * (one + e)) * e
-    return slope if x < like(0, x) else one - slope
-
-
-@inline
-def _gelu_value(x: Any) -> Any:
-    a = _size(x, LIMIT)
-    t, tail = like(1, x) / fma(a, like(ERF_P, x), like(1, x)), like(0, x)
-    for power in ERF_POWERS:
-        tail = fma(tail, t, like(power, x))
-    return _less_tail(x, a, tail * t * exp2_negative(a * a * like(-_LOG2_E / 2, x)))
-
-
-@inline
-def _silu_value(x: Any) -> Any:
-    a = _size(x, SILU_LIMIT)
-    e = exp2_negative(a * like(-_LOG2_E, x))
-    return _less_tail(x, a, e / (like(1, x) + e))
+def value_and_slope(x: Any, which: int) -> Any:
+    """Of `constants.PLAIN[which]`. A loop only vectorises if `which` is a constant in it."""
+    one = like(1, x)
+    if which == 1:
+        a = _size(x, _ERF_LIMIT)
+        e = exp2_negative(a * a * like(-_LOG2_E / 2, x))
+        tail, slope = _normal_factors(a, one / fma(a, like(ERF_P, x), one))
+        tail, slope = tail * e, slope * e
+    else:
+        if which == 0:
+            a = _size(x, _TANH_LIMIT)
+            exponent = a * fma(a * a, like(-CUBIC * _LOG2_E, x), like(-LINEAR * _LOG2_E, x))
+            rest = fma(a, fma(a * a, like(-3 * CUBIC, x), like(-LINEAR, x)), one)
+        else:
+            a = _size(x, _SILU_LIMIT)
+            exponent, rest = a * like(-_LOG2_E, x), one - a
+        e = exp2_negative(exponent)
+        tail, slope = e / (one + e), (rest + e) / ((one + e) * (one + e)) * e
+    negative = x < like(0, x)
+    return fma(-a, tail, like(0, x) if negative else x), slope if negative else one - slope
 
 
 @inline
@@ -95,10 +111,10 @@ def activate(values: Any, which: int) -> None:
     """Apply `constants.PLAIN[which]` in place to float32 values; -1 leaves them alone."""
     if which == 0:
         for i in range(len(values)):
-            values[i] = gelu_tanh_value(values[i])
+            values[i] = value_and_slope(values[i], 0)[0]
     elif which == 1:
         for i in range(len(values)):
-            values[i] = _gelu_value(values[i])
+            values[i] = value_and_slope(values[i], 1)[0]
     elif which == 2:
         for i in range(len(values)):
-            values[i] = _silu_value(values[i])
+            values[i] = value_and_slope(values[i], 2)[0]

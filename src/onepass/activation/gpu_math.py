@@ -8,63 +8,61 @@ import triton.language as tl
 from onepass.activation import constants
 from onepass.runtime.gpu_math import constant, min_nan, reciprocal
 
-_LINEAR, _CUBIC, _LIMIT = tl.constexpr(constants.LINEAR), tl.constexpr(constants.CUBIC), tl.constexpr(constants.LIMIT)
-_SILU_LIMIT, _ERF_P = tl.constexpr(constants.SILU_LIMIT), tl.constexpr(constants.ERF_P)
-_ERF_POWERS = tl.constexpr(constants.ERF_POWERS)
-_HALF_LOG2_E = tl.constexpr(0.5 / math.log(2))
+_LINEAR, _CUBIC, _ERF_P = tl.constexpr(constants.LINEAR), tl.constexpr(constants.CUBIC), tl.constexpr(constants.ERF_P)
+_TANH_LIMIT, _ERF_LIMIT, _SILU_LIMIT = (tl.constexpr(constants.LIMITS[name]) for name in constants.PLAIN)
+_ERF_POWERS, _ERF_POWERS_64 = tl.constexpr(constants.ERF_POWERS), tl.constexpr(constants.ERF_POWERS_64)
+_ERF_SLOPE_POWERS, _ERF_ZERO = tl.constexpr(constants.ERF_SLOPE_POWERS), tl.constexpr(constants.ERF_ZERO)
+_HALF_LOG2_E, _DENSITY = tl.constexpr(0.5 / math.log(2)), tl.constexpr(math.sqrt(0.5 / math.pi))
 
 
 @triton.jit
-def _gelu_terms(x: tl.tensor) -> tl.tuple:
-    a = min_nan(tl.abs(x), constant(_LIMIT, x))
-    # exp2 flushes subnormal results, which the tail needs; squaring its square root keeps them.
-    root = tl.exp2(a * tl.fma(a * a, constant(-_CUBIC * _HALF_LOG2_E, x), constant(-_LINEAR * _HALF_LOG2_E, x)))
-    return a, root * root, reciprocal(tl.fma(root, root, constant(1.0, x)))
+def _polynomial(t: tl.tensor, POWERS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    value = tl.fma(t, constant(POWERS[0], t), constant(POWERS[1], t))
+    for i in tl.static_range(2, COUNT):
+        value = tl.fma(value, t, constant(POWERS[i], t))
+    return value
 
 
 @triton.jit
-def gelu_tanh_value(x: tl.tensor) -> tl.tensor:
-    a, e, r = _gelu_terms(x)
-    return tl.fma(a * -1.0, e * r, tl.maximum(x, constant(0.0, x)))
-
-
-@triton.jit
-def gelu_tanh_slope(x: tl.tensor) -> tl.tensor:
-    a, e, r = _gelu_terms(x)
-    minus_dz = tl.fma(a * a, constant(-3 * _CUBIC, x), constant(-_LINEAR, x))
-    slope = (tl.fma(a, minus_dz, constant(1.0, x)) + e) * (r * r) * e
-    return tl.where(x < 0, slope, 1.0 - slope)
-
-
-@triton.jit
-def _gelu_value(x: tl.tensor) -> tl.tensor:
-    a = min_nan(tl.abs(x), constant(_LIMIT, x))
+def _normal_half(x: tl.tensor) -> tl.tuple:
+    a = min_nan(tl.abs(x), constant(_ERF_LIMIT, x))
     t = reciprocal(tl.fma(a, constant(_ERF_P, x), constant(1.0, x)))
-    tail = tl.fma(t, constant(_ERF_POWERS[0], x), constant(_ERF_POWERS[1], x))
-    for i in tl.static_range(2, 8):
-        tail = tl.fma(tail, t, constant(_ERF_POWERS[i], x))
-    return tl.fma(a * -1.0 * (tail * t), tl.exp2(a * a * -_HALF_LOG2_E), tl.maximum(x, constant(0.0, x)))
+    root = tl.exp2(a * a * constant(-_HALF_LOG2_E / 2, x))
+    if x.dtype == tl.float64:
+        tail = _polynomial(2 * t - 1, _ERF_POWERS_64, 22) * t
+        slope = tl.fma(a, constant(-_DENSITY, x), tail)
+    else:
+        tail = _polynomial(t, _ERF_POWERS, 8) * t
+        slope = _polynomial(t, _ERF_SLOPE_POWERS, 8) * ((_ERF_ZERO[0] - a) + _ERF_ZERO[1])
+    return a, tail * (root * root), slope * (root * root)
 
 
 @triton.jit
-def _silu_value(x: tl.tensor) -> tl.tensor:
-    a = min_nan(tl.abs(x), constant(_SILU_LIMIT, x))
-    root = tl.exp2(a * -_HALF_LOG2_E)
-    r = reciprocal(tl.fma(root, root, constant(1.0, x)))
-    return tl.fma(a * -1.0 * root, root * r, tl.maximum(x, constant(0.0, x)))
+def _logistic_half(x: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
+    if NAME == "silu":
+        a = min_nan(tl.abs(x), constant(_SILU_LIMIT, x))
+        root, rest = tl.exp2(a * constant(-_HALF_LOG2_E, x)), 1.0 - a
+    else:
+        a = min_nan(tl.abs(x), constant(_TANH_LIMIT, x))
+        root = tl.exp2(a * tl.fma(a * a, constant(-_CUBIC * _HALF_LOG2_E, x), constant(-_LINEAR * _HALF_LOG2_E, x)))
+        rest = tl.fma(a, tl.fma(a * a, constant(-3 * _CUBIC, x), constant(-_LINEAR, x)), constant(1.0, x))
+    e, r = root * root, reciprocal(tl.fma(root, root, constant(1.0, x)))
+    return a, e * r, (rest + e) * (r * r) * e
+
+
+@triton.jit
+def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
+    """One of `constants.PLAIN`, in the compute type. The compiler drops whichever is not used.
+
+    exp2 flushes subnormal results, which the tails need; squaring its square root keeps them.
+    """
+    a, tail, slope = _normal_half(x) if NAME == "gelu" else _logistic_half(x, NAME)
+    return tl.fma(a * -1.0, tail, tl.maximum(x, constant(0.0, x))), tl.where(x < 0, slope, 1.0 - slope)
 
 
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """One of `constants.PLAIN`, or None, on float32."""
-    if NAME == "gelu_tanh":
-        return gelu_tanh_value(x)
-    elif NAME == "gelu":
-        return _gelu_value(x)
-    elif NAME == "silu":
-        return _silu_value(x)
-    else:
-        return x
+    return x if NAME is None else value_and_slope(x, NAME)[0]
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The ops as modules. Pickles name this package, so the classes say that they live here."""
 
-from onepass.nn.layers import GELUTanh, LayerNorm
+from onepass.nn.layers import GELUTanh, LayerNorm, RMSNorm
 from onepass.nn.points import BallPool
 
-__all__ = ["BallPool", "GELUTanh", "LayerNorm"]
+__all__ = ["BallPool", "GELUTanh", "LayerNorm", "RMSNorm"]

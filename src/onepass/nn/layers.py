@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from onepass.activation import gelu_tanh
-from onepass.norm import layer_norm
+from onepass.norm import layer_norm, rms_norm
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -14,6 +14,15 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with its arguments and its state dict."""
+
+    __module__ = "onepass.nn"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class GELUTanh(torch.nn.Module):

@@ -1,92 +1,22 @@
-"""The public norms: checks, registration and autograd."""
+"""The public norms. Each takes `quantize_to`, a code type, and then gives a `Quantized` with row scales."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onepass.norm.constants import MAX_WIDTH
+from onepass.norm import arguments, operators
+from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
-from onepass.runtime.layout import compute_type, dense_like
-from onepass.runtime.operator import Gradient, Operator, wants_grad
+from onepass.runtime.shortcut import Shortcut
+
+_norm = Shortcut(operators.norm, arguments.for_norm)
+_modulated = Shortcut(operators.norm, arguments.for_modulated)
 
 
-def _allocate(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int, eps: float, dtype: torch.dtype, keep: bool
-) -> tuple[Tensor, Tensor | None]:
-    stats = input.new_empty((math.prod(input.shape[:-dims]), 2), dtype=compute_type(input.dtype)) if keep else None
-    return dense_like(input, dtype), stats
-
-
-def _allocate_gradients(
-    grad: Tensor, input: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dims: int, eps: float,
-    wanted: list[bool],
-) -> tuple[Tensor | None, ...]:  # fmt: skip
-    return tuple(
-        dense_like(tensor, tensor.dtype) if want and tensor is not None else None
-        for tensor, want in zip((input, weight, bias), wanted, strict=True)
-    )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
-    input, weight, bias, ctx.dims, ctx.eps, ctx.dtype, _ = inputs
-    ctx.save_for_backward(input, weight, bias, output[1])
-    ctx.set_materialize_grads(False)
-    if output[1] is not None:
-        ctx.mark_non_differentiable(output[1])
-
-
-def _backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 7
-    input, weight, bias, stats = ctx.saved_tensors
-    if stats is None:  # a program that was traced without gradients is being trained
-        stats = _layer_norm(input.detach(), None, None, ctx.dims, ctx.eps, ctx.dtype, True)[1]
-    grads = _layer_norm_backward(grad, input, weight, bias, stats, ctx.dims, ctx.eps, list(ctx.needs_input_grad[:3]))
-    return *grads, None, None, None, None
-
-
-_layer_norm = Operator(
-    "layer_norm(Tensor input, Tensor? weight, Tensor? bias, int dims, float eps, ScalarType dtype, bool keep)"
-    " -> (Tensor, Tensor?)",
-    "onepass.norm",
-    _allocate,
-    Gradient(_save, _backward),
-)
-_layer_norm_backward = Operator(
-    "layer_norm_backward(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, Tensor stats, int dims, float eps,"
-    " bool[3] wanted) -> (Tensor?, Tensor?, Tensor?)",
-    "onepass.norm",
-    _allocate_gradients,
-    is_backward=True,
-)
-
-
-def _trailing_shape(input: Tensor, normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
-    if isinstance(normalized_shape, (tuple, list)):
-        shape = tuple(normalized_shape)
-    elif isinstance(normalized_shape, (int, torch.SymInt)):
-        shape = (normalized_shape,)
-    else:
-        raise TypeError(f"normalized_shape must be an int or a tuple of ints, got {type(normalized_shape).__name__}")
-    if not shape or input.shape[-len(shape) :] != shape:
-        raise checks.ShapeError(
-            f"normalized_shape must be one or more last dimensions of input's shape {tuple(input.shape)}, got {shape}"
-        )
-    if math.prod(shape) > MAX_WIDTH:
-        raise checks.ShapeError(f"normalized_shape must hold at most {MAX_WIDTH} elements, got {shape}")
-    return shape
-
-
-_PARAMETER_TYPES = {
-    torch.float64: (torch.float64,),
-    torch.float32: (torch.float32,),
-    torch.bfloat16: (torch.bfloat16, torch.float32),
-    torch.float16: (torch.float16, torch.float32),
-}
-_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+def _normed(results: tuple[Any, ...], input: Tensor) -> Any:
+    return results[0] if results[3] is None else unchecked(results[0], results[3], "row", input.dtype)
 
 
 def layer_norm(
@@ -95,21 +25,82 @@ def layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Tensor:
+    *,
+    quantize_to: torch.dtype | None = None,
+) -> Any:
     """`(input - mean) * rsqrt(var + eps) * weight + bias` over the last dimensions, as `F.layer_norm` takes them.
 
     `weight` and `bias` have the dtype of `input`, or float32 beside 16-bit input. Under GPU autocast the result is
     float32, as PyTorch's is.
     """
-    checks.tensor("input", input)
-    shape = _trailing_shape(input, normalized_shape)
-    dtype = input.dtype
-    allowed: tuple[torch.dtype, ...] = _PARAMETER_TYPES[dtype]
-    if input.is_cuda and torch.is_autocast_enabled("cuda") and dtype != torch.float64:
-        dtype, allowed = torch.float32, _AUTOCAST_TYPES
-    if weight is not None:
-        checks.companion("weight", weight, allowed, shape, "input", input)
-    if bias is not None:
-        checks.companion("bias", bias, allowed, shape, "input", input)
-    eps = checks.non_negative("eps", eps)
-    return _layer_norm(input, weight, bias, len(shape), eps, dtype, wants_grad(input, weight, bias))[0]
+    shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    return _normed(_norm((input, weight, bias, None, None), (shape, True, 0.0, eps, quantize_to)), input)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    quantize_to: torch.dtype | None = None,
+) -> Any:
+    """`input * rsqrt(mean(input²) + eps) * (weight + weight_offset)`, as `F.rms_norm` takes them.
+
+    `eps` defaults to the epsilon of the compute type: float32's, or float64's for float64.
+    """
+    shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    return _normed(_norm((input, weight, None, None, None), (shape, False, weight_offset, eps, quantize_to)), input)
+
+
+def _added(tensors: tuple[Any, ...], normalized_shape: Any, *options: Any) -> tuple[Any, Tensor]:
+    if tensors[3] is None:
+        checks.tensor("residual", None)
+    shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
+    results = _norm(tensors, (shape, *options))
+    return _normed(results, tensors[0]), results[1]
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    gate: Tensor | None = None,
+    quantize_to: torch.dtype | None = None,
+) -> tuple[Any, Tensor]:
+    """`(layer_norm(total), total)`, where `total` is `residual + input * gate`, rounded to the dtype of `residual`.
+
+    `residual` may be float32 beside 16-bit input; the norm still has the dtype of `input`. For input (B, T, N), `gate`
+    is (N,), (B, N), (B, 1, N) or (B, T, N).
+    """
+    return _added((input, weight, bias, residual, gate), normalized_shape, True, 0.0, eps, quantize_to)
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate: Tensor | None = None,
+    weight_offset: float = 0.0,
+    quantize_to: torch.dtype | None = None,
+) -> tuple[Any, Tensor]:
+    """`(rms_norm(total), total)`, with `total` as in `add_layer_norm`."""
+    return _added((input, weight, None, residual, gate), normalized_shape, False, weight_offset, eps, quantize_to)
+
+
+def ada_layer_norm(
+    input: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6, *, quantize_to: torch.dtype | None = None
+) -> Any:
+    """`layer_norm(input) * (1 + scale) + shift` over the last dimension.
+
+    For input (B, T, N), `scale` and `shift` are each (B, N) or (B, 1, N), per sample, or (B, T, N), per token.
+    """
+    return _normed(_modulated((input, scale, shift, None, None), (eps, quantize_to)), input)

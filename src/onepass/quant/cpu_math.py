@@ -13,10 +13,12 @@ from onepass.runtime.cpu_math import (
     float_of,
     i32,
     inline,
+    outline,
     round_to_small_float,
     small_float_value,
     widen,
 )
+from onepass.runtime.cpu_rows import row_at
 
 
 @inline
@@ -66,6 +68,18 @@ def decode(code: Any, mantissa: Any, bias: Any) -> Any:
 def encode_run(source: Any, scale: Any, target: Any, largest: float, mantissa: int, bias: int) -> None:
     for i in range(len(source)):
         target[i] = _encode(f32(widen(source[i])) / scale, target, largest, mantissa, bias)
+
+
+@outline
+def encode_row(values: Any, codes_at: int, scale_at: int, numbers: tuple[float, int, int]) -> None:
+    """Quantise a row under a scale of its own, to these addresses."""
+    largest, mantissa, bias = numbers
+    scale = scale_for(largest_magnitude(values), largest)
+    row_at(scale_at, scale, 0, 1)[0] = scale
+    if mantissa:
+        encode_run(values, scale, row_at(codes_at, np.uint8(0), 0, len(values)), largest, mantissa, bias)
+    else:
+        encode_run(values, scale, row_at(codes_at, np.int8(0), 0, len(values)), largest, mantissa, bias)
 
 
 @inline

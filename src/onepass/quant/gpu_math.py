@@ -5,6 +5,7 @@ import triton.language as tl
 
 from onepass.quant import constants
 from onepass.runtime.gpu_math import constant, divide, max_nan, min_nan, reciprocal
+from onepass.runtime.gpu_rows import trimmed
 
 _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(constants.NAN_CODE)
 
@@ -13,6 +14,15 @@ _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(cons
 def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """NaN if any value is, whereas `tl.max` drops NaN."""
     return tl.reduce(tl.abs(x), AXIS, max_nan)
+
+
+@triton.jit
+def magnitudes(sizes: tl.tensor, pieces: tl.tuple, where: tl.tuple) -> tl.tensor:
+    """The largest magnitude in each place of some pieces of rows, and of `sizes` unless that is None."""
+    for i in tl.static_range(len(pieces)):
+        size = tl.abs(trimmed(pieces[i], where[i]).to(tl.float32))
+        sizes = size if sizes is None else max_nan(sizes, size)
+    return sizes
 
 
 @triton.jit

@@ -9,9 +9,6 @@ from onepass.runtime import layout
 
 def as_matrix(tensor: Tensor, group: Sequence[int]) -> tuple[Tensor, int, int, int]:
     """A tensor with dense rows, M, N and the row stride. Under one scale, a contiguous tensor is one long row."""
-    if group[0] == 0:
-        (found,), M, N, (stride,) = layout.matrix(tensor)
-        return found, M, N, stride
-    N = tensor.shape[-1]
+    N = tensor.shape[-1] if tensor.dim() else 1
     found, stride = layout.rows(tensor, N)
-    return found, tensor.numel() // N, N, stride
+    return (found, 1, tensor.numel(), 0) if group[0] == 0 and stride == N else (found, tensor.numel() // N, N, stride)

@@ -9,11 +9,11 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class ShapeError(ValueError, RuntimeError):
-    """A wrong shape or device. PyTorch raises RuntimeError for these, so handlers written for it keep working."""
+    """A wrong shape, device or choice. PyTorch raises RuntimeError for these, and handlers may expect that."""
 
 
-class DtypeError(TypeError, RuntimeError):
-    """A wrong dtype; a RuntimeError too, for the same reason."""
+class DtypeError(TypeError, NotImplementedError):
+    """A wrong dtype. PyTorch raises NotImplementedError for these, or its base, RuntimeError."""
 
 
 def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
@@ -57,11 +57,23 @@ def count(name: str, value: Any, most: int = 2**62) -> int:
     return int(value)
 
 
-def non_negative(name: str, value: Any) -> float:
+def number(name: str, value: Any) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
             raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
         value = float(value)
+    return value
+
+
+def not_nan(name: str, value: Any) -> float:
+    value = number(name, value)
+    if value != value:
+        raise ValueError(f"{name} must be a number, got nan")
+    return value
+
+
+def non_negative(name: str, value: Any) -> float:
+    value = number(name, value)
     if not value >= 0:
         raise ValueError(f"{name} must be zero or positive, got {value}")
     return value

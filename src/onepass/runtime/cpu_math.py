@@ -14,12 +14,13 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
-inline = numba.njit(forceinline=True, error_model="numpy", fastmath=False)
+_OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
 f32, i32, u32 = np.float32, np.int32, np.uint32
 
 # Without F16C, LLVM turns a float16 cast into a call to a library that Numba does not link.
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
-_NATIVE_HALF = "+f16c" in _FEATURES or platform.machine() in ("arm64", "aarch64")
+NATIVE_HALF = "+f16c" in _FEATURES or platform.machine() in ("arm64", "aarch64")
 
 
 def by_type(chooser: Callable[..., Any]) -> Any:
@@ -28,8 +29,7 @@ def by_type(chooser: Callable[..., Any]) -> Any:
     def generic(*args: Any) -> Any:
         raise TypeError(f"{chooser.__name__} can only be called from a Numba kernel")
 
-    options = {"forceinline": True, "error_model": "numpy", "fastmath": False}
-    overload(generic, jit_options=options, strict=False)(chooser)
+    overload(generic, jit_options={"forceinline": True, **_OPTIONS}, strict=False)(chooser)
     return generic
 
 
@@ -129,7 +129,7 @@ def widen(stored: Any) -> Any:
     if stored == types.uint16:
         return lambda stored: float_of(i32(u32(stored) << u32(16)))
     if stored == types.int16:
-        return (lambda stored: _from_half(stored)) if _NATIVE_HALF else (lambda stored: _from_half_by_bits(stored))
+        return (lambda stored: _from_half(stored)) if NATIVE_HALF else (lambda stored: _from_half_by_bits(stored))
     return lambda stored: stored
 
 
@@ -138,7 +138,7 @@ def narrow(value: Any, into: Any) -> Any:
     """`value` rounded to nearest even, as array `into` stores it."""
     if into.dtype == types.uint16:
         return lambda value, into: _to_bfloat16(f32(value))
-    if into.dtype == types.int16 and _NATIVE_HALF:
+    if into.dtype == types.int16 and NATIVE_HALF:
         return lambda value, into: _to_half(f32(value))
     if into.dtype == types.int16:
         return lambda value, into: _to_half_by_bits(f32(value))

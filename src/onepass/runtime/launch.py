@@ -1,7 +1,9 @@
 """Launching Triton kernels with as little host time as Triton allows."""
 
+from collections.abc import Callable
 from dataclasses import is_dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -67,7 +69,8 @@ class Launch:
         self._amd = gpu.amd
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def __call__(self, *tensors: Tensor | None) -> Any:
+        """Returns the compiled kernel, if there is one."""
         if control.current.get() is not None:
             control.note_kernel(self.kernel.__name__, self.reason, {"grid": self.grid, **self.constants})
         addresses: list[Any] = []
@@ -82,9 +85,30 @@ class Launch:
                 key += tensor.dtype, not address & 15
                 if self._amd:
                     key.append(tensor.untyped_storage().nbytes() < 2**31)
-        self._start(tuple(key), addresses, tensors)
+        return self._start(tuple(key), addresses, tensors)
 
-    def _start(self, key: tuple[Any, ...], addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> None:
+    def for_one_signature(self) -> Callable[..., None]:
+        """A quicker way to make calls that all have the same dtypes. After the first, the device must be current."""
+        (x, y, z), index, trailing = self.grid, self.index, self._trailing
+        compiled: Any = None
+
+        def start(*tensors: Tensor | None) -> None:
+            nonlocal compiled
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            if self._amd or reduce(or_, addresses) & 15:
+                self(*tensors)
+            elif compiled is None:
+                compiled = self(*tensors)
+            else:
+                stream = torch._C._cuda_getCurrentRawStream(index)
+                compiled.run(
+                    x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *addresses,
+                    *trailing,
+                )  # fmt: skip
+
+        return start
+
+    def _start(self, key: tuple[Any, ...], addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> Any:
         compiled = self._compiled.get(key)
         if compiled is not None and torch._C._cuda_getDevice() == self.index:
             stream = torch._C._cuda_getCurrentRawStream(self.index)
@@ -92,11 +116,12 @@ class Launch:
                 *self.grid, stream, compiled.function, compiled.packed_metadata, None, None, None,
                 *self.arguments(addresses, tensors), *self._trailing,
             )  # fmt: skip
-            return
+            return compiled
         with torch.cuda.device(self.index):  # does nothing for -1
             compiled = self.kernel[self.grid](*self.operands(tensors), *self.scalars, **self.options)
         if not triton.knobs.runtime.interpret:
             self._compiled[key] = compiled
+        return self._compiled.get(key)
 
     def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
         """The tensors as the compiled kernel's launcher should see them."""

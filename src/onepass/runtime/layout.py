@@ -1,9 +1,9 @@
 """Seeing tensors as rows, and the size arithmetic that planners share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -74,24 +74,46 @@ def rows(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
     return (packed(tensor), width) if stride is None else (tensor, stride)
 
 
-def matrix(*tensors: torch.Tensor) -> tuple[list[torch.Tensor], int, int, list[int]]:
-    """Tensors of one shape as M x N matrices for an elementwise kernel: the tensors, M, N and their row strides.
-
-    If all are contiguous, they are one long row.
-    """
-    if all(map(torch.Tensor.is_contiguous, tensors)):
-        return list(tensors), 1, tensors[0].numel(), [0] * len(tensors)
-    N = tensors[0].shape[-1]
-    found, strides = zip(*(rows(tensor, N) for tensor in tensors), strict=True)
-    if all(stride == N for stride in strides):
-        return list(found), 1, found[0].numel(), [0] * len(found)
-    return list(found), found[0].numel() // N, N, list(strides)
+def row_strides(tensors: Sequence[torch.Tensor | None], width: int) -> list[int]:
+    """The row stride that a function from `reading_rows` will find in each tensor; 0 for None."""
+    strides = (0 if tensor is None else row_stride(tensor, width) for tensor in tensors)
+    return [width if stride is None else stride for stride in strides]
 
 
-def in_order_of_last(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Permute all tensors alike so that the last, a dense result, is contiguous. Channels-last then needs no copy."""
-    last = tensors[-1]
-    if last.is_contiguous():
-        return tensors
-    order = sorted(range(last.dim()), key=last.stride, reverse=True)
-    return tuple(tensor.detach().permute(order) for tensor in tensors)
+def reading_rows(fill: Callable[..., None], tensors: Sequence[torch.Tensor | None], width: int) -> Callable[..., None]:
+    """`fill`, whose first arguments are laid out like `tensors`, after copying any that do not lie as rows."""
+    copied = {i for i, tensor in enumerate(tensors) if tensor is not None and row_stride(tensor, width) is None}
+    return (lambda *given: fill(*(packed(t) if i in copied else t for i, t in enumerate(given)))) if copied else fill
+
+
+class Matrix(NamedTuple):
+    """Tensors of one shape as M x N matrices for an elementwise kernel. If all are dense, they are one long row."""
+
+    M: int
+    N: int
+    strides: list[int]  # between rows, of each tensor in turn; 0 for None
+    reading: Callable[[Callable[..., None]], Callable[..., None]]  # wraps a function, to copy any tensor that needs it
+
+
+def matrix(*tensors: torch.Tensor | None) -> Matrix:
+    """In the order of the last tensor's memory, which is a dense result's. Channels-last then needs no copy."""
+    last = next(tensor for tensor in reversed(tensors) if tensor is not None)
+    if all(tensor is None or tensor.stride() == last.stride() for tensor in tensors):
+        return Matrix(1, last.numel(), [0] * len(tensors), lambda fill: fill)
+    order = sorted(range(last.dim()), key=lambda dim: (last.shape[dim] == 1, last.stride(dim)), reverse=True)
+
+    def permuted(given: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        return [None if tensor is None else tensor.detach().permute(order) for tensor in given]
+
+    N, seen = last.shape[order[-1]], permuted(tensors)
+    M, strides = last.numel() // N, row_strides(seen, N)
+    copied = [tensor is not None and row_stride(tensor, N) is None for tensor in seen]
+
+    def reading(fill: Callable[..., None]) -> Callable[..., None]:
+        if not any(copied):
+            return fill
+        return lambda *given: fill(*(packed(t) if copy else t for t, copy in zip(permuted(given), copied, strict=True)))
+
+    if all(tensor is None or stride == N for tensor, stride in zip(seen, strides, strict=True)):
+        return Matrix(1, M * N, [0] * len(tensors), reading)
+    return Matrix(M, N, strides, reading)

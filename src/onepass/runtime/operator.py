@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import forward_ad
 
-from onepass.runtime import backends, control
+from onepass.runtime import backends, control, transforms
 
 _LIBRARY = torch.library.Library("onepass", "DEF")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -16,7 +17,10 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class Gradient:
-    """The two halves of a derivative, as `torch.library.register_autograd` takes them."""
+    """The two halves of a derivative, as `torch.library.register_autograd` takes them.
+
+    For an operator that `batches`, `save` also lists in `ctx.constants` the results that have no derivative.
+    """
 
     save: Callable[[Any, tuple[Any, ...], Any], None]
     backward: Callable[..., Any]
@@ -41,15 +45,37 @@ def wants_grad(*tensors: torch.Tensor | None) -> bool:
     return False
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the values of `tensor` are simply those at its address."""
+    return type(tensor) in _PLAIN and torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def watched() -> bool:
+    """Whether a mode or a tracer expects to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled() or torch._C._is_tracing()
+    )
+
+
+def define_alias(schema: str, function: Callable[..., Any]) -> None:
+    """Keep a name that programs saved by `torch.export` may hold."""
+    _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+
+
 class Operator:
     """Joins a schema to the function of the same name in each backend module of `family`.
 
     `allocate(*args)` makes the results: a tensor, or a tuple with None for any that is not wanted. It also serves as
-    the fake implementation. The kernel backends are called as `f(*args, *results)` and fill the results in; the
-    reference is called as `f(*args)` and returns them. The first argument is a tensor, and decides the device.
+    the fake implementation. The reference is called as `f(*args)` and returns the results. The kernel backends are
+    called as `f(*args, *results)`, and either fill the results in, or *bind*: return a function of the tensors and
+    results alone that fills them in, for any that are laid out like these. The first argument decides the device.
 
-    Without `gradient` the results are constants to autograd, unless the operator `is_backward`: a derivative of a
-    derivative is left to autograd, through the reference.
+    Without `gradient` the results are constants to autograd, unless the operator `is_backward`. With `batches`, it
+    meets the terms of `transforms.transformable`; otherwise transforms and second derivatives get the reference.
     """
 
     def __init__(
@@ -59,14 +85,18 @@ class Operator:
         allocate: Callable[..., Any],
         gradient: Gradient | None = None,
         is_backward: bool = False,
+        batches: bool = False,
     ) -> None:
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self.overload = getattr(torch.ops.onepass, self.name).default
+        self.overload, self.title = getattr(torch.ops.onepass, self.name).default, self.name.title().replace("_", "")
         self.family, self.allocate, self.gradient, self.is_backward = family, allocate, gradient, is_backward
-        self._tensors = [i for i, given in enumerate(self.overload._schema.arguments) if "Tensor" in str(given.type)]
-        self._by_device: dict[torch.device, Callable[..., None]] = {}
+        arguments = self.overload._schema.arguments
+        self.tensor_positions = [i for i, given in enumerate(arguments) if "Tensor" in str(given.type)]
+        self._by_device: dict[torch.device, Callable[..., Any]] = {}
+        self._reference = self._implementation("reference")
+        self._transformable = transforms.transformable(self) if batches else None
 
-        _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, allocate, lib=_LIBRARY)
         if gradient is None:
             _LIBRARY.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
@@ -74,48 +104,58 @@ class Operator:
             torch.library.register_autograd(
                 self.overload, gradient.differentiate, setup_context=gradient.setup_context, lib=_LIBRARY
             )
-            self._apply = self._eager_function(gradient).apply
+            self.apply = self._eager_function(gradient)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
+            if torch._C._are_functorch_transforms_active():  # the compiler fuses what they make of the reference
+                return self.reference(*args)
             return self.overload(*args)
-        plain, requires_grad = True, False
-        for i in self._tensors:
-            tensor = args[i]
-            if tensor is not None:
-                plain = plain and type(tensor) in _PLAIN
-                requires_grad = requires_grad or tensor.requires_grad
-        requires_grad = requires_grad and torch.is_grad_enabled()
+        tensors = [args[i] for i in self.tensor_positions if args[i] is not None]
+        training, differentiable = wants_grad(*tensors), self.gradient is not None or self.is_backward
         if torch._C._are_functorch_transforms_active():
-            return self._compose(args, "it was called under a torch.func transform")
-        if forward_ad._current_level >= 0 and (self.gradient or self.is_backward):
-            return self._compose(args, "it was called under forward-mode differentiation")
-        if requires_grad and self.is_backward:
-            return self._compose(args, "a second derivative was asked for")
-        if (
-            not plain
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_torch_function_mode_enabled()
-            or torch._C._get_tracing_state()
-        ):
+            return self._transform(args, "it was called under a torch.func transform")
+        if differentiable and forward_ad._current_level >= 0:
+            return self._transform(args, "it was called under forward-mode differentiation")
+        plain = all(map(is_plain, tensors))
+        if not plain and any(unwrap_if_dead(tensor) is not tensor for tensor in tensors):  # left by torch.func.vjp
+            return self(*(unwrap_if_dead(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
+        if not plain and any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+            return self._compose(args, "torch.autograd batched its gradients, which torch.func does with the kernels")
+        if training and self.is_backward:
+            return self._transform(args, "a second derivative was asked for")
+        if not plain or watched():
             return self.overload(*args)
-        return self._apply(*args) if requires_grad and self.gradient else self._run(*args)
+        return self.apply(*args, (self.run, ())) if training and self.gradient else self.run(*args)
 
-    def _run(self, *args: Any) -> Any:
-        device, controlled = args[0].device, control.current.get()
-        fill = self._by_device.get(device) if controlled is None else None
-        if fill is None:
-            fill = self._choose(device, controlled or control.Control())
+    def beneath_autograd(self, *args: Any) -> Any:
+        if watched() or not all(args[i] is None or is_plain(args[i]) for i in self.tensor_positions):
+            return self.overload(*args)
+        return self.run(*args)
+
+    def run(self, *args: Any) -> Any:
         results = self.allocate(*args)
-        if type(results) is tuple:
-            fill(*args, *results)
-        elif results is None:
-            fill(*args)
-        else:
-            fill(*args, results)
+        each = results if type(results) is tuple else () if results is None else (results,)
+        if (bound := self._backend(args[0].device)(*args, *each)) is not None:
+            bound(*(args[i] for i in self.tensor_positions), *each)
         return results
 
-    def _choose(self, device: torch.device, controlled: control.Control) -> Callable[..., None]:
+    def binder(self, device: torch.device) -> Callable[..., Any] | None:
+        """The kernel backend for this device, if it has one."""
+        chosen = self._backend(device)
+        return None if chosen == self._fill_from_reference else chosen
+
+    def reference(self, *args: Any) -> Any:
+        if not (self.gradient or self.is_backward):
+            args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
+        return self._reference(*args)
+
+    def _backend(self, device: torch.device) -> Callable[..., Any]:
+        controlled = control.current.get()
+        known = self._by_device.get(device) if controlled is None else None
+        return known or self._choose(device, controlled or control.Control())
+
+    def _choose(self, device: torch.device, controlled: control.Control) -> Callable[..., Any]:
         name, reason = backends.choose(device, controlled.forced)
         self._note(controlled, name, reason)
         fill = self._fill_from_reference if name == "reference" else self._implementation(name)
@@ -135,10 +175,13 @@ class Operator:
         if args[0].is_meta:
             return
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            values = self._implementation("reference")(*args[:count])
+            values = self._reference(*args[:count])
             for result, value in zip(args[count:], values if type(values) is tuple else (values,), strict=False):
                 if result is not None:
                     result.copy_(value)
+
+    def _transform(self, args: tuple[Any, ...], reason: str) -> Any:
+        return self._compose(args, reason) if self._transformable is None else self._transformable(*args)
 
     def _compose(self, args: tuple[Any, ...], reason: str) -> Any:
         """Run the reference in full view of autograd and torch.func."""
@@ -148,17 +191,23 @@ class Operator:
         elif controlled.forced != "reference":
             raise RuntimeError(f"the forced backend {controlled.forced} cannot run {self.name}: {reason}")
         self._note(controlled, "reference", reason)
-        if not (self.gradient or self.is_backward):
-            args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
-        return self._implementation("reference")(*args)
+        return self.reference(*args)
 
     def _eager_function(self, gradient: Gradient) -> Any:
-        """The same derivative without the dispatcher, which would double the host time of a small call."""
+        """The same derivative without the dispatcher, which would double the host time of a small call.
+
+        It takes leading arguments, and last a pair: a function of those that gives the results, and the rest.
+        """
 
         def forward(ctx: Any, *args: Any) -> Any:
-            results = self._run(*args)
-            gradient.setup_context(ctx, args, results)
+            args, (run, rest) = args[:-1], args[-1]
+            results = run(*args)
+            gradient.setup_context(ctx, args + rest, results)
             return results
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.differentiate)}
-        return type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+            return *gradient.differentiate(ctx, *grads), None
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(self.title, (torch.autograd.Function,), methods)
+        return vars(torch._C._FunctionBase)["apply"].__get__(None, function)  # skips what only serves torch.func

@@ -1,6 +1,5 @@
 """The norm family's Triton backend."""
 
-from onepass.norm.gpu.backward import layer_norm_backward
-from onepass.norm.gpu.forward import layer_norm, layer_norm_into
+from onepass.norm.gpu.launcher import layer_norm_into, norm, norm_backward
 
-__all__ = ["layer_norm", "layer_norm_backward", "layer_norm_into"]
+__all__ = ["layer_norm_into", "norm", "norm_backward"]

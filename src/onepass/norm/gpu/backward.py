@@ -1,16 +1,23 @@
 """The backward kernels of the norms."""
 
-import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from onepass.norm import plan
-from onepass.norm.gpu.rows import columns, read, row_sums, shrink_factor, split_mean
-from onepass.runtime import device, layout
+from onepass.norm.gpu.rows import OWN, shared_start, shrink_factor, split_mean, weights
 from onepass.runtime.gpu_math import aligned, begin, widen
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu_rows import read, row_sums, spans, trimmed, write
+
+
+class _Row(NamedTuple):
+    """normed = (x * factor - centre) * rstd + rest, and `true_rstd` undoes the factor."""
+
+    factor: tl.tensor
+    minus_centre: tl.tensor
+    rstd: tl.tensor
+    rest: tl.tensor
+    true_rstd: tl.tensor
 
 
 @triton.jit
@@ -21,18 +28,19 @@ def _fetch(x: tl.tensor, stats: tl.tensor, rows: tl.tensor, stride: tl.tensor, l
 
 
 @triton.jit
-def _recall(fetched: tl.tuple) -> tl.tuple:
-    """What `_normed` needs, and the true inverse deviation."""
+def _recall(fetched: tl.tuple) -> _Row:
     first, mean, signed = fetched
     factor, rstd = tl.where(signed < 0, shrink_factor(signed), 1.0), tl.abs(signed)
     centre, rest = split_mean(widen(first) * factor, mean)
-    return (factor[:, None], -centre[:, None], rstd[:, None], (-rest * rstd)[:, None]), (rstd * factor)[:, None]
+    return _Row(factor[:, None], -centre[:, None], rstd[:, None], (-rest * rstd)[:, None], (rstd * factor)[:, None])
 
 
 @triton.jit
-def _normed(x: tl.tensor, recalled: tl.tuple, cols: tl.tensor, mask: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
-    normed = tl.fma(tl.fma(read(x, cols, mask), recalled[0], recalled[1]), recalled[2], recalled[3])
-    return tl.where(mask, normed, 0.0) if EDGE else normed  # past the edge it could overflow, and 0 * inf is NaN
+def _normed(x: tl.tensor, row: _Row, span: tl.tuple, F: tl.constexpr) -> tl.tensor:
+    if F.centre:  # past the edge it could overflow, and 0 * inf is NaN
+        return trimmed(tl.fma(tl.fma(read(x, span), row.factor, row.minus_centre), row.rstd, row.rest), span)
+    else:
+        return read(x, span) * row.factor * row.rstd
 
 
 @triton.jit
@@ -45,144 +53,152 @@ def _column_sums(tile: tl.tensor) -> tl.tensor:
         return _column_sums(top + bottom)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["weight_repeat"])
 def norm_row_sums(
-    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, stats: tl.tensor, sums: tl.tensor,
-    N: tl.tensor, dy_stride: tl.tensor, x_stride: tl.tensor, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, stats: tl.tensor, sums: tl.tensor, N: tl.tensor,
+    offset: tl.float64, strides: tl.tuple, weight_repeat: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The two sums over a long row that every element of its input gradient needs."""
+    """For each segment of a long row, its share of the two sums that every element of the input gradient needs."""
     begin()
-    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
-    live = row >= 0
-    recalled, rstd = _recall(_fetch(x, stats, row, x_stride, live))
-    dy, x = dy + row[:, None] * aligned(dy_stride, ALIGN), x + row[:, None] * aligned(x_stride, ALIGN)
-    plain, weighted = tl.zeros((1, BLOCK), rstd.dtype), tl.zeros((1, BLOCK), rstd.dtype)
-    for start in range(0, N, BLOCK):
-        cols, mask = columns(start, live, aligned(N, ALIGN), BLOCK, True)
-        g = read(dy, cols, mask)
+    item, segments = tl.program_id(0), tl.cdiv(N, SEGMENT)
+    rows, start = (item // segments).to(tl.int64) + tl.arange(0, 1), item % segments * SEGMENT
+    row, offset = _recall(_fetch(x, stats, rows, strides[2], rows >= 0)), tl.full((), offset, stats.dtype.element_ty)
+    plain, weighted = tl.zeros((1, 4096), offset.dtype), tl.zeros((1, 4096), offset.dtype)
+    for left in range(start, tl.minimum(start + SEGMENT, N), 4096):
+        span = spans(left, rows >= 0, aligned(N, ALIGN), 4096, 1)[0]
+        g = read(dy + rows * aligned(strides[0], ALIGN), span)
         if weight is not None:
-            g *= read(weight, cols, mask)
-        plain, weighted = plain + g, tl.fma(g, _normed(x, recalled, cols, mask, True), weighted)
+            mine = weight + shared_start(rows, aligned(strides[3], ALIGN), weight_repeat, F.weight)
+            g *= weights(mine, span, offset, F)
+        plain, weighted = plain + g, tl.fma(g, _normed(x + rows * aligned(strides[2], ALIGN), row, span, F), weighted)
     plain, weighted = row_sums(plain, weighted)
-    tl.store(sums + 2 * row, plain)
-    tl.store(sums + 2 * row + 1, weighted)
+    tl.store(sums + 2 * item.to(tl.int64) + tl.arange(0, 2)[None, :], tl.join(plain, weighted))
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit
+def _gathered(total: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, at: tl.tensor, span: tl.tuple) -> tl.tensor:
+    """`total + a * b`; but an operand with a row for each of the input's has its gradient `out` written at once."""
+    if out is not None:
+        write(out + at, span, a * b)
+    return tl.fma(a, b, total)
+
+
+@triton.jit(do_not_specialize=["group_rows", "walkers", "weight_repeat", "gate_repeat"])
 def norm_backward(
-    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, stats: tl.tensor, sums: tl.tensor, dx: tl.tensor,
-    partials: tl.tensor, M: tl.tensor, N: tl.tensor, dy_stride: tl.tensor, x_stride: tl.tensor, per_N: tl.float64,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, STAGES: tl.constexpr, ALIGN: tl.constexpr,
+    dy: tl.tensor, d_later: tl.tensor, x: tl.tensor, weight: tl.tensor, gate: tl.tensor, source: tl.tensor,
+    stats: tl.tensor, sums: tl.tensor, dx: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor, d_gate: tl.tensor,
+    d_source: tl.tensor, partials: tl.tensor, group_rows: tl.tensor, walkers: tl.tensor, N: tl.tensor,
+    per_N: tl.float64, offset: tl.float64, strides: tl.tuple, weight_repeat: tl.tensor, gate_repeat: tl.tensor,
+    F: tl.constexpr, T: tl.constexpr, SUMMED: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program walks its share of the rows, and leaves its part of the weight and bias gradients in `partials`."""
+    """`x` is what was normalised, and `d_later` the gradient from its other uses. `source` is what the gate scaled.
+
+    Each group of rows has `walkers` programs for each strip of columns. They leave their parts of the gradients that
+    are SUMMED, numbered weight 0, bias 1 and gate 2, in `partials`.
+    """
     begin()
     COMPUTE: tl.constexpr = stats.dtype.element_ty
-    N, per_N = aligned(N, ALIGN), tl.full((), per_N, COMPUTE)
-    left = tl.program_id(0) * (BLOCK * CHUNKS)
-    always = tl.full((ROWS,), True, tl.int1)
-    weights, d_weight, d_bias = (), (), ()
-    for i in tl.static_range(CHUNKS):
-        cols, mask = columns(left + i * BLOCK, always, N, BLOCK, i == CHUNKS - 1)
-        weights += (read(weight, cols, mask) if weight is not None else tl.full((ROWS, BLOCK), 1.0, COMPUTE),)
-        d_weight += (tl.zeros((ROWS, BLOCK), COMPUTE),)
-        d_bias += (tl.zeros((ROWS, BLOCK), COMPUTE),)
-
-    rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    fetched = _fetch(x, stats, rows, x_stride, rows < M)
-    steps = tl.cast((M - 1) // ROWS + 1, tl.int32)
-    for step in tl.range(tl.program_id(1), steps, tl.num_programs(1), num_stages=STAGES):
-        rows = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)
-        x_rows, live, ahead = x + rows[:, None] * aligned(x_stride, ALIGN), rows < M, rows + tl.num_programs(1) * ROWS
-        recalled, rstd = _recall(fetched)
-        fetched = _fetch(x, stats, ahead, x_stride, ahead < M)  # by hand: Triton cannot pipeline a 16-bit load
-        normed, g, next_d_weight, next_d_bias = (), (), (), ()
-        for i in tl.static_range(CHUNKS):
-            cols, mask = columns(left + i * BLOCK, live, N, BLOCK, i == CHUNKS - 1)
-            grad = read(dy + rows[:, None] * aligned(dy_stride, ALIGN), cols, mask)
-            normed += (_normed(x_rows, recalled, cols, mask, i == CHUNKS - 1),)
-            g += (grad * weights[i],)
-            next_d_weight += (tl.fma(grad, normed[i], d_weight[i]),)
-            next_d_bias += (d_bias[i] + grad,)
-        d_weight, d_bias = next_d_weight, next_d_bias
-
-        if dx is not None:
-            if sums is None:
-                plain, weighted = g[0], g[0] * normed[0]
-                for i in tl.static_range(1, CHUNKS):
-                    plain, weighted = plain + g[i], tl.fma(g[i], normed[i], weighted)
-                plain, weighted = row_sums(plain, weighted)
-            else:
-                plain, weighted = tl.load(sums + 2 * rows, live, 0.0), tl.load(sums + 2 * rows + 1, live, 0.0)
-            mean, slope = (plain * per_N)[:, None], (-weighted * per_N)[:, None]
-            for i in tl.static_range(CHUNKS):
-                cols, mask = columns(left + i * BLOCK, live, N, BLOCK, i == CHUNKS - 1)
-                tl.store(dx + rows[:, None] * N + cols, tl.fma(normed[i], slope, g[i] - mean) * rstd, mask)
-
-    if partials is not None:
-        mine = partials + tl.program_id(1).to(tl.int64) * 2 * N
-        for i in tl.static_range(CHUNKS):
-            at = left + i * BLOCK + tl.arange(0, BLOCK)
-            tl.store(mine + at, _column_sums(d_weight[i]), at < N)
-            tl.store(mine + N + at, _column_sums(d_bias[i]), at < N)
-
-
-@triton.jit(do_not_specialize=["count"])
-def norm_parameter_grads(
-    partials: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor, count: tl.tensor, N: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Add up the programs' parts, in a fixed order, and round once."""
-    begin()
-    which, cols = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((ROWS, BLOCK), partials.dtype.element_ty)
-    for start in range(0, count, ROWS):
-        rows = start + tl.arange(0, ROWS).to(tl.int64)[:, None]
-        total += tl.load(partials + (2 * rows + which) * N + cols[None, :], (rows < count) & (cols < N)[None, :], 0.0)
-    summed = tl.sum(total, 0)
-    if d_weight is not None:
-        tl.store(d_weight + cols, summed, (cols < N) & (which == 0))
-    if d_bias is not None:
-        tl.store(d_bias + cols, summed, (cols < N) & (which == 1))
-
-
-@prepared
-def _launches(
-    index: int, itemsize: int, M: int, N: int, dy_stride: int, x_stride: int
-) -> tuple[Launch | None, Launch, Launch]:
-    gpu = device.facts(index)
-    chosen, adding = plan.backward(M, N, itemsize, gpu), plan.parameter_grads(N)
-    align, strips = layout.alignment(N, dy_stride, x_stride), layout.cdiv(N, chosen.block * chosen.chunks)
-    sums = Launch(
-        norm_row_sums, index, (M,), chosen.reason, N, dy_stride, x_stride, BLOCK=4096, ALIGN=align, num_warps=8
+    N, per_N, offset = aligned(N, ALIGN), tl.full((), per_N, COMPUTE), tl.full((), offset, COMPUTE)
+    dy_stride, later_stride, x_stride = (
+        aligned(strides[0], ALIGN),
+        aligned(strides[1], ALIGN),
+        aligned(strides[2], ALIGN),
     )
-    main = Launch(
-        norm_backward, index, (strips, chosen.programs), chosen.reason, M, N, dy_stride, x_stride, 1 / N,
-        **chosen.constants, STAGES=chosen.stages, ALIGN=align, overlap=False,
-    )  # fmt: skip
-    finish = Launch(
-        norm_parameter_grads, index, (layout.cdiv(N, adding.block), 2), adding.reason, chosen.programs, N,
-        **adding.constants,
-    )  # fmt: skip
-    return sums if strips > 1 else None, main, finish
+    weight_stride, gate_stride = aligned(strides[3], ALIGN), aligned(strides[4], ALIGN)
+    strips = tl.cdiv(N, T.block * T.chunks) if T.segment else 1
+    part, left = tl.program_id(0) // strips, tl.program_id(0) % strips * (T.block * T.chunks)
+    top = (part // walkers).to(tl.int64) * group_rows
+    if weight is not None and F.weight != OWN:
+        weight += shared_start(top, weight_stride, weight_repeat, F.weight)
+    if gate is not None and F.gate != OWN:
+        gate += shared_start(top, gate_stride, gate_repeat, F.gate)
+    HELD: tl.constexpr = weight is not None and F.weight != OWN and T.holds_weight
+    where = spans(left, tl.full((T.rows,), True, tl.int1), N, T.block, T.chunks)
+    held, by_weight, by_bias, by_gate = (), (), (), ()
+    for i in tl.static_range(T.chunks):
+        if HELD:
+            held += (weights(weight, where[i], offset, F),)
+        by_weight += (tl.zeros((T.rows, T.block), COMPUTE),)
+        by_bias += (tl.zeros((T.rows, T.block), COMPUTE),)
+        by_gate += (tl.zeros((T.rows, T.block), COMPUTE),)
+
+    end, rows = top + group_rows, top + part % walkers * T.rows + tl.arange(0, T.rows)
+    fetched = _fetch(x, stats, rows, x_stride, rows < end)
+    steps = tl.cast((group_rows - 1) // T.rows + 1, tl.int32)
+    for step in tl.range(part % walkers, steps, walkers, num_stages=T.stages):
+        rows = top + tl.cast(step, tl.int64) * T.rows + tl.arange(0, T.rows)
+        where, row, ahead = spans(left, rows < end, N, T.block, T.chunks), _recall(fetched), rows + walkers * T.rows
+        fetched = _fetch(x, stats, ahead, x_stride, ahead < end)  # by hand: Triton cannot pipeline a 16-bit load
+        normed, g, next_weight, next_bias, next_gate = (), (), (), (), ()
+        for i in tl.static_range(T.chunks):
+            grad = read(dy + rows * dy_stride, where[i])
+            normed += (_normed(x + rows * x_stride, row, where[i], F),)
+            if weight is None:
+                g += (grad,)
+            elif HELD:
+                g += (grad * held[i],)
+            else:
+                g += (
+                    grad * weights(weight + rows * weight_stride if F.weight == OWN else weight, where[i], offset, F),
+                )
+            next_weight += (_gathered(by_weight[i], grad, normed[i], d_weight, rows * N, where[i]),)
+            next_bias += (_gathered(by_bias[i], grad, tl.full((), 1, COMPUTE), d_bias, rows * N, where[i]),)
+        by_weight, by_bias = next_weight, next_bias
+
+        if sums is None:
+            plain, weighted = g[0], g[0] * normed[0]
+            for i in tl.static_range(1, T.chunks):
+                plain, weighted = plain + g[i], tl.fma(g[i], normed[i], weighted)
+        else:
+            segments, index = tl.cdiv(N, T.segment), tl.arange(0, T.segments)[None, :]
+            at = sums + 2 * (rows[:, None] * segments + index)
+            plain, weighted = tl.load(at, index < segments, 0.0), tl.load(at + 1, index < segments, 0.0)
+        plain, weighted = row_sums(plain, weighted) if F.centre else (tl.sum(plain, 1), tl.sum(weighted, 1))
+        for i in tl.static_range(T.chunks):
+            centred = g[i] - (plain * per_N)[:, None] if F.centre else g[i]
+            d_total = tl.fma(normed[i], (-weighted * per_N)[:, None], centred) * row.true_rstd
+            if d_later is not None:
+                d_total += read(d_later + rows * later_stride, where[i])
+            if source is not None:
+                gated = read(source + rows * aligned(strides[5], ALIGN), where[i])
+                next_gate += (_gathered(by_gate[i], d_total, gated, d_gate, rows * N, where[i]),)
+            if d_source is not None and gate is not None:
+                factor = read(gate + rows * gate_stride if F.gate == OWN else gate, where[i])
+                write(d_source + rows * N, where[i], d_total * factor)
+            elif d_source is not None:
+                write(d_source + rows * N, where[i], d_total)
+            if dx is not None:
+                write(dx + rows * N, where[i], d_total)
+        if source is not None:
+            by_gate = next_gate
+
+    gathered = by_weight, by_bias, by_gate
+    for slot in tl.static_range(len(SUMMED)):
+        mine = partials + (part.to(tl.int64) * len(SUMMED) + slot) * N
+        for i in tl.static_range(T.chunks):
+            cols = left + i * T.block + tl.arange(0, T.block)
+            tl.store(mine + cols, _column_sums(gathered[SUMMED[slot]][i]), cols < N)
 
 
-def layer_norm_backward(
-    grad: Tensor, input: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dims: int, eps: float,
-    wanted: list[bool], d_input: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None,
+@triton.jit(do_not_specialize=["parts", "first_share", "second_share", "third_share"])
+def norm_parameter_grads(
+    partials: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, parts: tl.tensor, N: tl.tensor,
+    first_share: tl.tensor, second_share: tl.tensor, third_share: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    if input.numel() == 0:
-        layout.zero(d_weight, d_bias)
-        return
-    N = math.prod(input.shape[-dims:])
-    (dy, dy_stride), (x, x_stride), weight = layout.rows(grad, N), layout.rows(input, N), layout.packed(weight)
-    itemsize = max(x.element_size(), dy.element_size())
-    summing, main, finish = _launches(x.get_device(), itemsize, x.numel() // N, N, dy_stride, x_stride)
-    sums = partials = None
-    if summing is not None and d_input is not None:
-        sums = stats.new_empty(stats.shape)
-        summing(dy, x, weight, stats, sums)
-    if d_weight is not None or d_bias is not None:
-        partials = stats.new_empty((main.grid[1], 2, N))
-    main(dy, x, weight, stats, sums, d_input, partials)
-    if partials is not None:
-        finish(partials, d_weight, d_bias)
+    """Add up the programs' parts, in a fixed order, and round once. Each row of a gradient has a `share` of them."""
+    begin()
+    slot, across = tl.program_id(1), tl.cdiv(N, BLOCK)
+    row, cols = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
+    share = tl.where(slot == 0, first_share, tl.where(slot == 1, second_share, third_share))
+    exists, total = (cols < N) & (row * share < parts), tl.zeros((ROWS, BLOCK), partials.dtype.element_ty)
+    for start in range(0, tl.where(row * share < parts, share, 0), ROWS):
+        index = start + tl.arange(0, ROWS)[:, None]
+        at = partials + ((row * share + index) * tl.num_programs(1) + slot) * N + cols[None, :]
+        total += tl.load(at, (index < share) & exists[None, :], 0.0)
+    summed = tl.sum(total, 0)
+    tl.store(first + row * N + cols, summed, exists & (slot == 0))
+    if second is not None:
+        tl.store(second + row * N + cols, summed, exists & (slot == 1))
+    if third is not None:
+        tl.store(third + row * N + cols, summed, exists & (slot == 2))

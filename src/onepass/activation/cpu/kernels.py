@@ -1,0 +1,109 @@
+"""The Numba kernels of the activations. `at` holds addresses, 0 for what is absent, and `model` gives their type."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from onepass.activation.cpu_math import value_and_slope
+from onepass.quant.cpu_math import encode_row
+from onepass.runtime.cpu_compile import kernel
+from onepass.runtime.cpu_math import by_type, inline, narrow, segment, widen
+from onepass.runtime.cpu_rows import row_at
+
+_PANEL = 1024
+
+
+@inline
+def _run(at: Any, strides: Any, which: int, place: Any) -> Any:
+    model, m, left, width = place
+    return row_at(at[which], model, m * strides[which] + left, width)
+
+
+@inline
+def _compute(x: Any, found: Any, which: int, slopes: bool) -> None:
+    for i in range(len(x)):
+        pair = value_and_slope(x[i], which)
+        found[i] = pair[1] if slopes else pair[0]
+
+
+@by_type
+def _evaluate(x: Any, found: Any, function: Any, slopes: Any) -> Any:
+    """Values or slopes in the compute type. `function` is a table of both, or else a position in `PLAIN`."""
+
+    def looked_up(x: Any, found: Any, function: Any, slopes: Any) -> None:
+        table = function[int(slopes)]
+        for i in range(len(x)):
+            found[i] = table[np.uint16(x[i])]
+
+    def computed(x: Any, found: Any, function: Any, slopes: Any) -> None:
+        if function == 0:
+            _compute(x, found, 0, slopes)
+        elif function == 1:
+            _compute(x, found, 1, slopes)
+        else:
+            _compute(x, found, 2, slopes)
+
+    return looked_up if isinstance(function, types.Array) else computed
+
+
+@kernel
+def activation_lookup(begin: int, end: int, table: Any, at: Any, N: int, strides: Any) -> None:
+    for item in range(begin, end):
+        m, left, width = segment(item, N)
+        x, y = _run(at, strides, 0, (table[0], m, left, width)), _run(at, strides, 2, (table[0], m, left, width))
+        for i in range(width):
+            y[i] = table[x[i]]
+
+
+@kernel
+def activation_forward(begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any) -> None:
+    values = np.full(_PANEL, widen(model))
+    for item in range(begin, end):
+        m, start, length = segment(item, N)
+        for left in range(start, start + length, _PANEL):
+            width = min(_PANEL, start + length - left)
+            place = model, m, left, width
+            x, up, y = _run(at, strides, 0, place), _run(at, strides, 1, place), _run(at, strides, 2, place)
+            _evaluate(x, values, function, False)
+            for i in range(width):
+                y[i] = narrow(values[i] * widen(up[i]) if at[1] else values[i], y)
+
+
+@kernel
+def activation_codes(
+    begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any, codes: Any
+) -> None:
+    values = np.full(N, widen(model))
+    for m in range(begin, end):
+        _evaluate(row_at(at[0], model, m * strides[0], N), values, function, False)
+        up = row_at(at[1], model, m * strides[1], N if at[1] else 0)
+        for i in range(len(up)):
+            values[i] *= widen(up[i])
+        encode_row(values, at[2] + m * N, at[3] + 4 * m, codes)
+
+
+@kernel
+def activation_backward(begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any) -> None:
+    found = np.full(_PANEL, widen(model))
+    for item in range(begin, end):
+        m, start, length = segment(item, N)
+        for left in range(start, start + length, _PANEL):
+            width = min(_PANEL, start + length - left)
+            place = model, m, left, width
+            dy, x, up = _run(at, strides, 0, place), _run(at, strides, 1, place), _run(at, strides, 2, place)
+            dx, d_up = _run(at, strides, 3, place), _run(at, strides, 4, place)
+            if at[3]:
+                _evaluate(x, found, function, True)
+                for i in range(width):
+                    dx[i] = narrow(widen(dy[i]) * found[i] * widen(up[i]) if at[2] else widen(dy[i]) * found[i], dx)
+            if at[4]:
+                _evaluate(x, found, function, False)
+                for i in range(width):
+                    d_up[i] = narrow(widen(dy[i]) * found[i], d_up)
+
+
+@kernel
+def activation_table(begin: int, end: int, x: Any, which: int, table: Any) -> None:
+    for i in range(begin, end):
+        table[0, i], table[1, i] = value_and_slope(x[i], which)

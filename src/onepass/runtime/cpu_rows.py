@@ -1,0 +1,118 @@
+"""Rows at raw addresses, whose types are only known at run time, so that one compiled kernel serves every mix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.cpython.unsafe.tuple import tuple_setitem
+from numba.extending import intrinsic
+
+from onepass.runtime.cpu_lanes import LANES, load, peek, poke, store
+from onepass.runtime.cpu_math import by_type, inline, like, outline
+
+# A value of each stored type, which compiled code is specialised on, and a number for it, which it is not.
+MODELS = {
+    torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float64: np.float64(0)
+}  # fmt: skip
+KINDS = {dtype: kind for kind, dtype in enumerate(MODELS)}
+
+
+@intrinsic
+def row_at(_: Any, address: Any, model: Any, start: Any, width: Any) -> Any:
+    """`width` elements like `model`, from element `start` of the memory at `address`."""
+    flat = types.Array(model, 1, "C")
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        view, element = context.make_array(flat)(context, builder), context.get_data_type(model)
+        data = builder.gep(builder.inttoptr(args[0], ir.PointerType(element)), [args[2]])
+        step = context.get_constant(types.intp, context.get_abi_sizeof(element))
+        context.populate_array(view, data=data, shape=[args[3]], strides=[step], itemsize=step, meminfo=None)
+        return view._getvalue()
+
+    return flat(types.intp, model, types.intp, types.intp), generate
+
+
+def addresses(tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
+    return tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+
+
+@inline
+def workspace(model: Any, N: int, wanted: Any) -> Any:
+    """Zeroed working rows of N, each on cache lines of its own; empty where not `wanted`.
+
+    Returns the array that owns them, which the caller must keep alive, and a tuple of the rows.
+    """
+    size, count = N + LANES - 1 & -LANES, 0
+    for want in wanted:
+        count += want
+    memory = np.full(count * size + LANES, like(0, model))
+    address, start = np.int64(memory.ctypes.data) + 63 & -64, 0
+    rows = _repeated(row_at(address, model, 0, 0), wanted)
+    for i in range(len(wanted)):
+        rows = tuple_setitem(rows, i, row_at(address, model, start, N * wanted[i]))
+        start += size * wanted[i]
+    return memory, rows
+
+
+@intrinsic
+def _repeated(_: Any, value: Any, other: Any) -> Any:
+    kind = types.UniTuple(value, len(other))
+    return kind(value, other), lambda context, builder, _, args: context.make_tuple(
+        builder, kind, args[:1] * len(other)
+    )
+
+
+@inline
+def _widen_row(source: Any, target: Any, offset: Any) -> None:
+    for i in range(0, len(source), LANES):
+        poke(target, i, load(source, i, 0) + offset)
+
+
+@inline
+def _narrow_row(source: Any, target: Any) -> None:
+    for i in range(0, len(target), LANES):
+        store(target, i, peek(source, i))
+
+
+@outline
+def _fetch(target: Any, address: int, kind: int, start: int, offset: Any) -> None:
+    if kind == 0:
+        _widen_row(row_at(address, np.float32(0), start, len(target)), target, offset)
+    elif kind == 1:
+        _widen_row(row_at(address, np.uint16(0), start, len(target)), target, offset)
+    else:
+        _widen_row(row_at(address, np.int16(0), start, len(target)), target, offset)
+
+
+@outline
+def _put(source: Any, address: int, kind: int, start: int) -> None:
+    if kind == 0:
+        _narrow_row(source, row_at(address, np.float32(0), start, len(source)))
+    elif kind == 1:
+        _narrow_row(source, row_at(address, np.uint16(0), start, len(source)))
+    else:
+        _narrow_row(source, row_at(address, np.int16(0), start, len(source)))
+
+
+@by_type
+def fetch(target: Any, address: Any, kind: Any, start: Any, offset: Any) -> Any:
+    """Fill a working row from element `start` of a tensor of one of `KINDS`, adding `offset`."""
+
+    def wide(target: Any, address: Any, kind: Any, start: Any, offset: Any) -> None:
+        _widen_row(row_at(address, np.float64(0), start, len(target)), target, offset)
+
+    def narrow(target: Any, address: Any, kind: Any, start: Any, offset: Any) -> None:
+        _fetch(target, address, kind, start, like(offset, target[0]))
+
+    return wide if target.dtype == types.float64 else narrow
+
+
+@by_type
+def put(source: Any, address: Any, kind: Any, start: Any) -> Any:
+    """Round a working row into a tensor of one of `KINDS`."""
+    if source.dtype == types.float64:
+        return lambda source, address, kind, start: _narrow_row(source, row_at(address, 0.0, start, len(source)))
+    return lambda source, address, kind, start: _put(source, address, kind, start)

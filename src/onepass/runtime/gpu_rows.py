@@ -1,0 +1,55 @@
+"""Rows held in registers as a tuple of pieces, each of shape (ROWS, BLOCK). What belongs to a row has shape (ROWS,).
+
+Pieces let a width such as 3072 or 5120 fill its registers, where one power of two would leave up to half idle.
+A span says where a piece lies: its columns, which elements exist, and which columns do.
+"""
+
+import triton
+import triton.language as tl
+
+from onepass.runtime.gpu_math import widen
+
+
+@triton.jit
+def spans(
+    start: tl.tensor, live: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr,
+    RAGGED: tl.constexpr = False,
+) -> tl.tuple:  # fmt: skip
+    """CHUNKS pieces from column `start` of the `live` rows. The last may pass N, and if RAGGED, any."""
+    found = ()
+    for i in tl.static_range(CHUNKS):
+        cols, mask = tl.broadcast(start + i * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None])
+        inside = cols < N if RAGGED or i == CHUNKS - 1 else tl.full(cols.shape, True, tl.int1)
+        found += ((cols, mask & inside, inside),)
+    return found
+
+
+@triton.jit
+def at(rows: tl.tensor, span: tl.tuple) -> tl.tensor:
+    """`rows` points to the start of each row, or of one that all share."""
+    if len(rows.shape) == 0:
+        return rows + span[0]
+    else:
+        return rows[:, None] + span[0]
+
+
+@triton.jit
+def read(rows: tl.tensor, span: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.tensor:
+    return widen(tl.load(at(rows, span), span[1], 0.0, eviction_policy="evict_first" if LAST_USE else ""))
+
+
+@triton.jit
+def write(rows: tl.tensor, span: tl.tuple, values: tl.tensor) -> None:
+    tl.store(at(rows, span), values, span[1])
+
+
+@triton.jit
+def trimmed(values: tl.tensor, span: tl.tuple) -> tl.tensor:
+    """Zeros past the end of the row."""
+    return tl.where(span[2], values, 0.0)
+
+
+@triton.jit
+def row_sums(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """Two sums for one round of barriers."""
+    return tl.split(tl.sum(tl.join(a, b), 1))

@@ -1,0 +1,87 @@
+"""A call that is like an earlier one skips its checks, so whatever makes it unlike must be noticed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import onepass
+from onepass.norm import ops
+from onepass.runtime import shortcut
+
+
+@pytest.fixture
+def learnt(on_kernels):
+    x, weight, bias = on_kernels.randn(8, 8), on_kernels.randn(8), on_kernels.randn(8)
+    for _ in range(2):
+        onepass.layer_norm(x, (8,), weight, bias)
+    return x, weight, bias
+
+
+def test_a_repeated_call_is_not_checked_again(learnt, monkeypatch):
+    monkeypatch.setattr(ops._norm, "_settle", None)
+    x, weight, bias = (tensor + 1 for tensor in learnt)
+    assert_close(onepass.layer_norm(x, (8,), weight, bias), F.layer_norm(x, (8,), weight, bias))
+
+
+def test_calls_that_differ_in_one_thing(learnt):
+    x, weight, bias = learnt
+    shifted = torch.cat([x.new_ones(1), x.flatten()])[1:].view(8, 8)
+    for args in [
+        (x.T, weight, bias), (shifted, weight, bias), (x._neg_view(), weight, bias), (x, weight, None),
+        (x, None, bias), (x, weight, weight), (x, x[:, 0], bias), (x, weight, bias, 0.5), (x, weight, bias),
+    ] * 2:  # fmt: skip
+        assert_close(onepass.layer_norm(args[0], (8,), *args[1:]), F.layer_norm(args[0], (8,), *args[1:]))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|Sparse CSR)")
+def test_bad_arguments_are_still_refused(learnt):
+    x, weight, bias = learnt
+    nested = torch.nested.nested_tensor([weight])
+    for bad in weight[:7], weight.double(), weight.to("meta"), weight.to_sparse(), x.to_sparse_csr(), nested, 1.0:
+        with pytest.raises((TypeError, ValueError), match="weight must"):
+            onepass.layer_norm(x, (8,), bad, bias)
+
+
+def test_gradient_modes_are_told_apart(learnt):
+    x, weight, bias = learnt
+    weight.requires_grad_()
+    for _ in range(2):
+        assert onepass.layer_norm(x, (8,), weight, bias).requires_grad
+        with torch.no_grad():
+            assert not onepass.layer_norm(x, (8,), weight, bias).requires_grad
+        with torch.inference_mode():
+            assert onepass.layer_norm(x, (8,), weight, bias).is_inference()
+
+
+def test_a_mode_still_sees_the_operator(learnt):
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.name())
+            return func(*args, **(kwargs or {}))
+
+    with Recorder():
+        onepass.layer_norm(learnt[0], (8,), *learnt[1:])
+    assert seen == ["onepass::norm"]
+
+
+def test_what_is_learnt_is_bounded_and_holds_no_tensor(monkeypatch):
+    monkeypatch.setattr(shortcut, "_CAPACITY", 4)
+    for rows in range(1, 12):
+        x = torch.randn(rows, 8)
+        onepass.rms_norm(x, 8)
+        alive = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
+        del x
+        assert alive.expired()
+    assert 0 < sum(map(len, ops._norm._known.values())) <= 4
+
+
+def test_the_operators_that_older_exported_programs_name():
+    x = torch.randn(2, 3, 8, requires_grad=True)
+    y, stats = torch.ops.onepass.layer_norm(x, None, None, 1, 1e-5, torch.float32, True)
+    ours, theirs = torch.ops.onepass.gelu_tanh(y), F.gelu(F.layer_norm(x, (8,)), approximate="tanh")
+    assert stats.shape == (6, 2)
+    assert_close(*((result, torch.autograd.grad(result.sum(), x)) for result in (ours, theirs)))
