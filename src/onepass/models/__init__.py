@@ -1,0 +1,5 @@
+"""Converting whole models."""
+
+from onepass.models.swap import accelerate
+
+__all__ = ["accelerate"]

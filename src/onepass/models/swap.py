@@ -1,0 +1,81 @@
+"""Walking a model, and deciding for each module whether to swap it."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from onepass.models import calls
+from onepass.models.formulas import recognise
+from onepass.models.fusion import Fusion
+from onepass.models.report import Report
+from onepass.models.swapped import swapped_class
+from onepass.models.trace import Trace, Unknown, original_forward
+
+# Names decide only which of the modules that were left are worth a line in the report.
+_NOTABLE = re.compile(r"Norm|GLU|Glu|[EeIi]LU|Gelu|Activation|Swish|Mish")
+_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+
+def _traced(module: nn.Module) -> Trace:
+    """With tensors for the required arguments, or failing that, also for those that default to None."""
+    try:
+        parameters = list(inspect.signature(original_forward(module)).parameters.values())[1:]
+    except (TypeError, ValueError, AttributeError) as error:
+        raise Unknown("its forward is not a Python function") from error
+    parameters = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    x = torch.empty(0, device="cpu")
+    args = tuple(x for p in parameters if p.default is p.empty)
+    optional = {p.name: x for p in parameters if p.default is None}
+    if not args:
+        raise Unknown("its forward names no input")
+    try:
+        return Trace(module, args, {}, dtype=torch.float32)
+    except Unknown:
+        if not (optional and module._modules):
+            raise
+        return Trace(module, args, optional, dtype=torch.float32)
+
+
+def _swap(module: nn.Module) -> tuple[str, list[str]]:
+    """What the module now runs, and the children that it no longer needs to call."""
+    if isinstance(module, _LAYERS) and module.activation in (nn.functional.gelu, calls.gelu):
+        module.activation = calls.gelu
+        return "gelu", []
+    trace, skipped = _traced(module), []
+    if any(node.op == "child" for node in trace.nodes):
+        fusion = Fusion(trace, torch.device("cpu"))
+        outcome, skipped = ", ".join(dict.fromkeys(fusion.names)), fusion.skipped
+    elif (outcome := recognise(trace).name) == "silu":
+        raise Unknown("SiLU has a kernel only where it gates a product")
+    cls: Any = type(module)
+    if not hasattr(cls.forward, "unswapped"):
+        reads = tuple(trace.reads)
+        if is_parametrized(module):  # PyTorch edits that class, and takes its base for the module's own
+            module.__class__ = type(cls.__name__, (swapped_class(cls.__base__, reads),), dict(vars(cls)))
+        else:
+            module.__class__ = swapped_class(cls, reads)
+    return outcome, skipped
+
+
+def accelerate(model: nn.Module) -> Report:
+    """Makes the norms and activations of `model` run onepass's kernels, in place, and says which it swapped and left.
+
+    Modules are recognised by what they compute. Each stays the same object, with its parameters and hooks.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    report = Report()
+    fused: set[int] = set()
+    for name, module in model.named_modules():
+        report._classes[name] = type(module).__name__
+        try:
+            report.swapped[name], skipped = _swap(module)
+            fused.update(id(getattr(module, child)) for child in skipped)
+        except Unknown as reason:
+            if id(module) not in fused and any(_NOTABLE.search(cls.__name__) for cls in type(module).__mro__):
+                report.left[name] = str(reason)
+    return report
