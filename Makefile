@@ -30,6 +30,8 @@ lint: .venv/.tested
 	touch $@
 
 # PyTorch's CPU build brings no Triton. The tests then use the oldest supported one, to interpret and compile kernels.
+# timm comes without torchvision, whose wheel on PyPI loads only beside the CUDA build, and which the tests do not need.
 .venv/.tested: .venv/.installed
 	$(PIP) -e '.[test]' $(if $(filter cpu,$(FLAVOUR)),'triton==3.6.*')
+	$(PIP) --no-deps timm
 	touch $@
