@@ -48,6 +48,13 @@ def _exp2(self, x):
     return TensorHandle(result, x.dtype.scalar)
 
 
+def _sum(self, input):
+    """A GPU adds in a tree. NumPy only does so along a contiguous axis."""
+    values = input.handle.data.ravel() if self.axis is None else np.moveaxis(input.handle.data, self.axis, -1)
+    total = np.ascontiguousarray(values).sum(-1, dtype=values.dtype)
+    return self.to_tensor(np.expand_dims(total, self.axis) if self.keep_dims else total, input.dtype)
+
+
 def _patch_language_once_a_launch():
     """The interpreter patches all of `tl` again at each call of a helper, which is most of its time."""
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
@@ -83,5 +90,6 @@ def repair():
         return reduce(self, input)
 
     interpreter._patch_lang_tensor, interpreter.ReduceOps.apply_impl = patch_index, reduce_quickly
+    interpreter.ReduceOps.sum = _sum
     _patch_language_once_a_launch()
     np.seterr(all="ignore")

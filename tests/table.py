@@ -59,7 +59,7 @@ def _norm(name, call, *shapes):
     def sample(on, rows):
         return [_trainable(on, *shape or (2, rows, 48)) for shape in (None, *shapes)]
 
-    return Op(name, call, sample, _both("norm_forward"), _both("norm_backward", "norm_parameter_grads"))
+    return Op(name, call, sample, _both("norm_forward"), {"triton": ("norm_",), "numba": ("norm_backward",)})
 
 
 def _activation(function, count):

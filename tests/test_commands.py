@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import onepass
-from onepass.bench import dense, run
+from onepass.bench import conversions, run
 from onepass.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +33,15 @@ def example(name, *args):
 def test_info_lists_every_op_with_its_backend():
     code, output = command("info")
     assert code == 0
-    for name in set(onepass.__all__) - {"FallbackWarning", "Quantized", "backend", "explain", "nn", "norm"}:
+    for name in set(onepass.__all__) - {
+        "FallbackWarning",
+        "Quantized",
+        "accelerate",
+        "backend",
+        "explain",
+        "nn",
+        "norm",
+    }:
         assert re.search(rf"^ *{name} .*numba", output, re.MULTILINE)
 
 
@@ -45,7 +53,7 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     code, output = command("bench", "--quick", "--json", tmp_path / "times.json")
     assert code == 0 and "compiled could not run some cases: RuntimeError: no compiler here" in output
     results = json.loads((tmp_path / "times.json").read_text())["results"]
-    for name in "layer_norm", "gelu_tanh", "quantize", "dequantize", "scaled_linear", "ball_pool", "host":
+    for name in [*(set(run.OPS) - {"gemm"}), "scaled_linear"]:
         result = next(result for result in results if result["work"].startswith(name))
         assert result["error"] <= result["tolerance"] and {"onepass", "eager"} <= set(result["microseconds"])
         assert result["work"] in output
@@ -62,7 +70,7 @@ def test_bench_refuses_to_time_a_wrong_result(factor, tmp_path, monkeypatch):
 
 def test_a_peer_is_timed_through_torch_compile():
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    result = run.measure(next(dense.dequantize(device, True)), device, rounds=1)
+    result = run.measure(next(conversions.dequantize(device, True)), device, rounds=1)
     assert result.skipped == {} and {"floor", "compiled"} <= set(result.microseconds)
 
 

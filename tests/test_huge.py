@@ -1,5 +1,7 @@
 """Past 2**31 elements. The last rows must equal what the same kernels give for those rows alone."""
 
+from functools import partial
+
 import pytest
 import torch
 from oracles import same_bits
@@ -29,6 +31,7 @@ def both_ways(function, x):
 INPUTS = {
     "short rows": lambda: random(ROWS, 256),
     "long rows": lambda: random(2**15 + 4, 2**16),
+    "split rows": lambda: random(2**13 + 4, 2**18),
     "a slice": lambda: random(140000, 15360)[:, :128],
 }
 
@@ -37,8 +40,16 @@ INPUTS = {
 def test_norm_activation_and_conversions(kind):
     x = INPUTS[kind]()
     weight, tail = random(x.shape[1]), x[-4:].clone()
-    for function in onepass.gelu_tanh, lambda v: onepass.layer_norm(v, v.shape[-1], weight):
+    for function in [
+        onepass.gelu_tanh,
+        lambda v: onepass.swiglu(v, v),
+        lambda v: onepass.layer_norm(v, v.shape[-1], weight),
+        lambda v: onepass.add_rms_norm(v, v, v.shape[-1], gate=weight)[0],
+        lambda v: onepass.ada_layer_norm(v.unflatten(0, (-1, 4)), v[::4].detach(), weight).flatten(0, 1),
+    ]:
         assert all(same_bits(a[-4:], b) for a, b in zip(both_ways(function, x), both_ways(function, tail), strict=True))
+    for encode in onepass.gelu, partial(onepass.rms_norm, normalized_shape=x.shape[1]):
+        assert same_bits(encode(x, quantize_to=torch.int8).codes[-4:], encode(tail, quantize_to=torch.int8).codes)
     x[-1, -1] = tail[-1, -1] = 50
     for per in "tensor", "row", (1, 128):
         whole, alone = onepass.quantize(x, per=per), onepass.quantize(tail, per=per)

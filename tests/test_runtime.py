@@ -5,13 +5,12 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from oracles import same_bits
 
 import onepass
-from onepass.runtime import backends, cpu_compile, cpu_threads
+from onepass.runtime import backends, cpu_compile, cpu_rows, cpu_threads
 
 
 def python(code, **env):
@@ -136,7 +135,7 @@ def test_a_forked_child_with_threads_does_not_hang():
 
 def _hungry(begin, end, size):
     if begin > 0:
-        np.empty(size)[0] = 1
+        cpu_rows.workspace(0.0, size, (True,))[1][0][0] = 1
 
 
 def test_a_failure_on_a_worker_thread_reaches_the_caller():

@@ -47,8 +47,8 @@ def test_every_kernel_compiles(arch):
     built = build("families", arch)
     assert {kernel["name"] for kernel in built} == {
         "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
-        "activation_backward", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales", "grid_clear",
-        "grid_place", "grid_block_totals", "grid_running_sum", "pool_max", "pool_scatter",
+        "activation_backward", "activation_codes", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales",
+        "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_max", "pool_scatter",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -94,8 +94,12 @@ def _families():
 
     for N, dtype in (768, torch.bfloat16), (4096, torch.float32), (70000, torch.float64):
         both_ways(lambda x, w: onepass.layer_norm(x, len(w), w, w), _empty(64, N, dtype=dtype), _empty(N, dtype=dtype))
-    for dtype in torch.float16, torch.float64:
-        both_ways(onepass.gelu_tanh, _empty(100001, dtype=dtype))
+    x, gate = _empty(2, 64, 2048), _empty(2, 2048)
+    both_ways(lambda x, gate: onepass.add_rms_norm(x, x.float(), 2048, gate=gate)[0], x, gate)
+    onepass.rms_norm(_empty(2, 65536), 65536, quantize_to=torch.float8_e4m3fn)
+    onepass.swiglu(x, x, quantize_to=torch.int8)
+    both_ways(onepass.geglu, *(_empty(100001, dtype=torch.float16) for _ in range(2)))
+    both_ways(onepass.gelu, _empty(100001, dtype=torch.float64))
     for dtype, per in (torch.float8_e4m3fn, "tensor"), (torch.float8_e5m2, "row"), (torch.int8, (128, 128)):
         onepass.dequantize(onepass.quantize(_empty(1001, 1001 if per == "tensor" else 1024), dtype, per))
     for P, dtype in (512, torch.float64), (24000, torch.float32):
@@ -119,6 +123,8 @@ def _products(gpu, built, largest_only):
 
     for kind, (a_type, a_per, w_type, w_per, options) in KINDS.items():
         problem, picked = problem_of(kind), {}
+        if kind == "int8 codes" and gpu.sm != 90:  # it is there for Hopper's overlapped tile
+            continue
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):
                 for gluon in [True] if largest_only else [True, False]:

@@ -19,7 +19,7 @@ from onepass.runtime.device import facts
 
 app = typer.Typer(help=onepass.__doc__.splitlines()[0], no_args_is_help=True, add_completion=False)
 
-_OPS = "layer_norm", "gelu_tanh", "quantize", "dequantize", "scaled_linear", "ball_pool"
+_OPS = ["scaled_linear" if name == "gemm" else name for name in run.OPS if name != "host"]
 
 
 def _devices() -> list[torch.device]:

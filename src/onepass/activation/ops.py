@@ -13,8 +13,9 @@ from onepass.quant.constants import CODE_TYPES
 from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
 from onepass.runtime.layout import dense_like
-from onepass.runtime.operator import Gradient, Operator, define_alias
+from onepass.runtime.operator import Operator, define_alias
 from onepass.runtime.shortcut import Shortcut
+from onepass.runtime.wiring import Wired, Wiring
 
 
 def _allocate(input: Tensor, up: Tensor | None, name: str, codes: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
@@ -29,19 +30,9 @@ def _allocate_gradients(
     return tuple(torch.empty_like(input) if want else None for want in wanted)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
-    input, up, ctx.activation, codes = inputs
-    ctx.constants = () if codes is None else (0, 1)
-    if codes is None:
-        ctx.save_for_backward(input, up)
-    else:
-        ctx.mark_non_differentiable(*output)
-
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    input, up = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[0], up is not None and ctx.needs_input_grad[1]
-    return *_gradients((grad, input, up), (ctx.activation, wanted)), None, None
+def _wire(needs: Sequence[bool], input: Tensor, up: Tensor | None, name: str, codes: torch.dtype | None) -> Wiring:
+    moving, saved = ((0,), (0, 1)) if codes is None else ((), ())
+    return Wiring(moving, saved, _gradients, (name, (needs[0], up is not None and needs[1])), (0, 1))
 
 
 def _settle(input: Tensor, up: Tensor | None, name: str, gated: bool, codes: torch.dtype | None) -> tuple[Any, ...]:
@@ -60,7 +51,7 @@ _operator = Operator(
     "activation(Tensor input, Tensor? up, str name, ScalarType? codes) -> (Tensor, Tensor?)",
     "onepass.activation",
     _allocate,
-    Gradient(_save, _backward),
+    Wired(_wire, grads=1),
     batches=True,
 )
 _activation = Shortcut(_operator, _settle)

@@ -34,8 +34,8 @@ class Case:
 
 
 def name_of(dtype: torch.dtype) -> str:
-    names = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float8_e4m3fn: "FP8", torch.int8: "INT8"}
-    return names[dtype]
+    names = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "INT8"}
+    return names.get(dtype, "FP8")
 
 
 def label(sizes: Sequence[int], dtype: torch.dtype) -> str:
@@ -69,8 +69,14 @@ def bound(function: Callable[..., Any] | None, *args: Any) -> Timed | None:
     return None if function is None else lambda: function(*args)
 
 
-def backward_of(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Timed:
-    """The backward pass alone, of a forward that runs once, here."""
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    result = function(*leaves)
-    return lambda: torch.autograd.grad(result, leaves, grad, retain_graph=True)
+def copying(traffic: int, device: torch.device) -> Timed:
+    """A floor: the copy that reads and writes `traffic` bytes in all."""
+    return torch.randn(traffic // 8, device=device).clone
+
+
+def liger(module: str, name: str, device: torch.device, *settings: Any) -> Callable[..., Any] | None:
+    found = installed(f"liger_kernel.ops.{module}", device)
+    if found is None:
+        return None
+    function = getattr(found, f"Liger{name}Function").apply
+    return lambda *inputs: function(*inputs, *settings)

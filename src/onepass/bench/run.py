@@ -3,22 +3,25 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch._functorch.config
 
-from onepass.bench import dense, gemm, points, timing
+from onepass.bench import activations, conversions, gemm, norms, points, timing
 from onepass.bench.case import Case, Timed
 
 OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
-    "layer_norm": dense.layer_norm,
-    "gelu_tanh": dense.gelu_tanh,
-    "quantize": dense.quantize,
-    "dequantize": dense.dequantize,
+    **{
+        name: partial(norms.cases, name)
+        for name in ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "ada_layer_norm")
+    },
+    **{name: partial(activations.cases, name) for name in ("gelu_tanh", "gelu", "geglu", "swiglu")},
+    "quantize": conversions.quantize,
+    "dequantize": conversions.dequantize,
     "gemm": gemm.cases,
     "ball_pool": points.cases,
-    "host": dense.host_time,
+    "host": norms.host_time,
 }
 ALIASES = {"scaled_linear": "gemm"}
 

@@ -19,6 +19,7 @@ from onepass.quant.cpu_math import decode, encode_run, largest_magnitude, scale_
 from onepass.runtime import control, layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import add_any_order, by_type, f32, inline, narrow, row, widen
+from onepass.runtime.cpu_rows import release, workspace
 from onepass.runtime.cpu_threads import spread
 
 _PANEL = 1024
@@ -99,7 +100,7 @@ def gemm_finish(
 ) -> None:  # fmt: skip
     """`sums` is (1, rows, columns) of one panel, or (2, ...) for the gate and up halves."""
     width = sums.shape[2]
-    values, up = np.empty(width, np.float32), np.empty(width, np.float32)
+    memory, (values, up) = workspace(np.float32(0), width, (True, True))
     for i in range(begin, end):
         m = top + i
         _biased(sums[0, i], bias, left, values)
@@ -117,6 +118,7 @@ def gemm_finish(
             for n in range(width):
                 values[n] += f32(widen(terms[n]))
         _emit(values, row(out[left:], m, N, width), out_scale, m * ((N + 127) // 128) + left // 128, format)
+    release(memory)
 
 
 class _Operand:

@@ -16,7 +16,7 @@ ABSENT, SHARED, GROUPED, OWN = range(4)
 
 @dataclass(frozen=True)
 class Form:
-    """What a kernel is compiled for, beside the dtypes."""
+    """What a Triton kernel is compiled for, beside the dtypes."""
 
     centre: bool  # LayerNorm rather than RMSNorm
     offset: bool  # whether a number is added to the weight
@@ -24,6 +24,7 @@ class Form:
     bias: int
     gate: int
     codes: Format | None
+    many_rows: bool  # too many to divide in 32 bits
 
 
 class Sharing(NamedTuple):
@@ -51,6 +52,11 @@ def group_rows(M: int, *operands: Sharing) -> int:
 def summed(operands: Sequence[Sharing], gradients: Sequence[Tensor | None]) -> tuple[int, ...]:
     """Which of weight, bias and gate have a gradient that is added up over rows."""
     return tuple(i for i, operand in enumerate(operands) if gradients[i] is not None and operand.kind != OWN)
+
+
+def slots(summed: Sequence[int]) -> tuple[int, ...]:
+    """For each of the three, its place among those that are summed, or -1."""
+    return tuple(summed.index(which) if which in summed else -1 for which in range(3))
 
 
 def fill_empty(*tensors: Any) -> None:

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from onepass.norm.reference import aligned, reduced
 from onepass.runtime.layout import compute_type, dense_like
-from onepass.runtime.operator import Gradient, Operator, define_alias
+from onepass.runtime.operator import Operator, define_alias
 from onepass.runtime.shortcut import Shortcut
+from onepass.runtime.wiring import NOTHING, Wired, Wiring
 
 
 def _allocate(
@@ -42,47 +43,35 @@ def _allocate_gradients(
     return *gradients, None if input_dtype is None else dense_like(total, input_dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    input, weight, bias, residual, gate, dims, centre, offset, eps, dtype, _ = inputs
-    result, total, stats, scale = output
-    ctx.settings, ctx.input_dtype, ctx.added = (dims, centre, offset, eps), input.dtype, residual is not None
-    ctx.constants = (2,) if scale is None else (0, 2, 3)
+def _wire(
+    needs: Sequence[bool], input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    gate: Tensor | None, dims: int, centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool,
+) -> Wiring:  # fmt: skip
+    added, plain = residual is not None, dtype.itemsize > 1
     # A bias as large as the input has the result's own gradient, so it need not be kept.
-    ctx.whole_bias = bias is not None and bias.dim() == input.dim() and bias.shape == input.shape
-    gated = input if gate is not None and ctx.needs_input_grad[4] else None
-    ctx.save_for_backward(
-        input if total is None else total, weight, None if ctx.whole_bias else bias, gate, gated, stats
+    whole_bias = bias is not None and bias.dim() == input.dim() and bias.shape == input.shape
+    apart = residual is not None and (gate is not None or input.dtype != residual.dtype)  # or they share one gradient
+    wanted = needs[3] or (needs[0] and not apart), needs[1], needs[2], needs[4]
+    return Wiring(
+        moving=(0,) * plain + (1,) * added,
+        saved=(6 if added else 0, 1, NOTHING if whole_bias else 2, 4, 0 if needs[4] else NOTHING, 7),
+        backward=_gradients if keep and not added else _gradients_from_what_there_is,
+        settings=(dims, centre, offset, eps, wanted, input.dtype if apart and needs[0] else None),
+        returned=(4 if apart else 0, 1, 5 if whole_bias else 2, 0 if added else NOTHING, 3),
     )
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*[output[i] for i in ctx.constants if output[i] is not None])
 
 
-def _backward(ctx: Any, grad: Tensor | None, total_grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    total, weight, bias, gate, input, stats = ctx.saved_tensors
-    needs_input, needs_weight, needs_bias, needs_residual, needs_gate = ctx.needs_input_grad[:5]
-    if grad is None or 0 in ctx.constants:
-        return *_through_total(total_grad, gate, input, ctx.settings[0]), *(None,) * 6
+def _gradients_from_what_there_is(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+    grad, total_grad, total, _, _, gate, input, stats = tensors
+    if grad is None:  # only the sum was used, if anything
+        if total_grad is None or gate is None:
+            return total_grad, None, None, None, total_grad
+        wide = total_grad.to(compute_type(total_grad.dtype))
+        d_gate = None if input is None else reduced(wide * input, gate, settings[0])
+        return total_grad, None, None, d_gate, wide * aligned(gate, wide, settings[0])
     if stats is None:  # a program that was traced without gradients is being trained
-        stats = norm(total.detach(), None, None, None, None, *ctx.settings, total.dtype, True)[2]
-    apart = gate is not None or ctx.input_dtype != total.dtype  # otherwise input and total have one gradient
-    wanted = needs_residual or (needs_input and not apart), needs_weight, needs_bias, needs_gate
-    d_total, d_weight, d_bias, d_gate, d_input = _gradients(
-        (grad, total_grad, total, weight, bias, gate, input, stats),
-        (*ctx.settings, wanted, ctx.input_dtype if apart and needs_input else None),
-    )
-    d_bias = grad if ctx.whole_bias else d_bias
-    return d_input if apart else d_total, d_weight, d_bias, d_total if ctx.added else None, d_gate, *(None,) * 6
-
-
-def _through_total(
-    grad: Tensor | None, gate: Tensor | None, input: Tensor | None, dims: int
-) -> tuple[Tensor | None, ...]:
-    """The gradients when only the sum has one."""
-    if grad is None or gate is None:
-        return grad, None, None, grad, None
-    wide = grad.to(compute_type(grad.dtype))
-    d_gate = None if input is None else reduced(wide * input, gate, dims)
-    return wide * aligned(gate, grad, dims), None, None, grad, d_gate
+        stats = norm(total.detach(), None, None, None, None, *settings[:4], total.dtype, True)[2]
+    return _gradients((*tensors[:-1], stats), settings)
 
 
 norm = Operator(
@@ -90,7 +79,7 @@ norm = Operator(
     " float offset, float eps, ScalarType dtype, bool keep) -> (Tensor, Tensor?, Tensor?, Tensor?)",
     "onepass.norm",
     _allocate,
-    Gradient(_save, _backward),
+    Wired(_wire, grads=2),
     batches=True,
 )
 _gradients = Shortcut(

@@ -1,51 +1,36 @@
 """Launch configurations for the norm kernels, from sizes and device facts alone."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from onepass.norm.form import Form
 from onepass.runtime.device import Device
 from onepass.runtime.layout import cdiv, next_power_of_2
-from onepass.runtime.tiling import Tiling, cut_row, held_rows
+from onepass.runtime.tiling import Rows, Tiling, cut_rows, held_rows
 
 SEGMENT = 4096  # of a row that is split between programs
 _LONGEST_STREAMED = 1 << 18  # bytes; a longer row would not stay in a multiprocessor's cache
+_CACHED_RESULT = 30 << 20  # bytes that stay in an H100's L2 cache, if the input makes way
 _STAGE_BYTES = 200 << 10  # of a multiprocessor's shared memory, for the backward to load ahead into
 
 
 @dataclass(frozen=True)
-class ForwardTile:
-    """A program takes `rows` rows, `chunks` pieces of `block` columns at a time: the whole row, unless `streamed`."""
-
-    rows: int
-    block: int
-    chunks: int
-    streamed: bool = False
-    ahead: int = 0
-    policy: bool = True
-    precise: bool = True
-    rare: bool = True
+class ForwardTile(Rows):
+    streamed: bool = False  # the pieces are one step along the row
+    spares_cache: bool = False  # the input is evicted first
 
 
 @dataclass(frozen=True)
-class BackwardTile:
-    """A program takes `rows` rows of `chunks` pieces of `block` columns at a time, loading `stages` - 1 steps ahead.
+class BackwardTile(Rows):
+    """With a `segment`, a program takes a strip of each row, and an earlier kernel leaves up to `segments` sums."""
 
-    With a `segment`, that is a strip of each row, and an earlier kernel has left at most `segments` sums for the row.
-    """
-
-    rows: int
-    block: int
-    chunks: int
-    stages: int
-    holds_weight: bool
+    stages: int  # it loads one fewer steps ahead
+    holds_weight: bool = True
     segment: int = 0
     segments: int = 0
 
 
 class Plan(NamedTuple):
     tile: Any
-    warps: int
     reason: str
     walkers: int = 0  # backward: the programs that share a group of rows
     resident: int = 256  # backward: threads that must fit on a multiprocessor
@@ -61,36 +46,49 @@ class Load(NamedTuple):
     sums: int  # gradients that are added up over rows
 
 
-def forward(N: int, itemsize: int, align: int, F: Form, gpu: Device) -> Plan | None:
-    """None for a row that is split. The number of rows plays no part, so a row cannot depend on its batch."""
-    if held := held_rows(N, itemsize, align, gpu):
-        return Plan(ForwardTile(*held[:3]), held.warps, "each row is read once and held in registers")
+def forward(M: int, N: int, itemsize: int) -> Plan | None:
+    """None for a row that is split. M has no say in the arithmetic, so a row's result cannot depend on its batch."""
+    if held := held_rows(N, itemsize):
+        tile = ForwardTile(**asdict(held), spares_cache=M * N * itemsize <= _CACHED_RESULT)
+        return Plan(tile, "each row is read once and held in registers")
     if N * itemsize > _LONGEST_STREAMED:
         return None
-    tile = ForwardTile(1, 1024 * 16 // itemsize, 2, streamed=True)
-    return Plan(tile, 1024 // gpu.warp, "the row does not fit in registers, so it is read again from the cache")
+    tile = ForwardTile(1, 1024 * 16 // itemsize, 4, 4, 1024, streamed=True)
+    return Plan(tile, "the row does not fit in registers, so it is read again from the cache")
 
 
-def backward(groups: int, group_rows: int, N: int, load: Load, align: int, gpu: Device) -> Plan:
-    # Live for each column: the sums, the weight, and two values of the row. Narrow rows do best within one warp.
-    words = max(load.itemsize, 4) // 4
-    per_thread = (32 if N <= 1024 and load.itemsize == 2 and load.sums < 3 else 16) // words
-    if N > 512 * per_thread:
-        block, segment = 256 * 16 // load.itemsize, max(16384, 4096 * cdiv(N, 4096 * 256))
-        tile = BackwardTile(1, block, 1, 1, True, segment, next_power_of_2(cdiv(N, segment)))
-        walkers = min(group_rows, cdiv(4 * gpu.units, groups * cdiv(N, block)))
-        return Plan(tile, 256 // gpu.warp, "the row does not fit in registers, so it is read twice", walkers)
-    threads, block, chunks = cut_row(N, load.itemsize, align, per_thread)
-    total, resident = max(threads, 128), 512 if block // threads * chunks * words <= 16 else 256
-    step_bytes = resident // threads * block * chunks * (load.streamed_bytes + load.weight_bytes * load.weight_changes)
-    stages = min(3, 1 + _STAGE_BYTES // step_bytes) if gpu.sm >= 90 else 1
-    walkers = min(cdiv(group_rows, total // threads), max(1, gpu.units * resident // total // groups))
-    reason = "resident programs walk the rows and keep the weight gradients in registers"
-    return Plan(BackwardTile(total // threads, block, chunks, stages, True), total // gpu.warp, reason, walkers, resident)
+def _walked_rows(N: int, load: Load) -> tuple[Rows, int, bool] | None:
+    """The cut, the threads that fit on a multiprocessor, and whether the weight stays in registers.
+
+    Each column needs registers for its sums, its weight and two values of the row.
+    """
+    vector, words = 16 // load.itemsize, max(load.itemsize, 4) // 4
+    row_threads, lean = next_power_of_2(cdiv(N * words, 16)), words == 1 and load.sums < 3
+    if lean and N <= 1024 and load.itemsize == 2 and N > 128:  # these do best within one warp
+        return cut_rows(N, row_threads // 2, vector), 256, True
+    if lean and 128 <= row_threads <= 1024 and N <= 9 * row_threads:  # just above a power of two
+        return cut_rows(N, row_threads // 4, 4), 256, True
+    if row_threads <= 512:
+        return cut_rows(N, row_threads, vector), 512, True
+    return (cut_rows(N, 512, 4), 512, False) if lean and N <= 512 * 20 else None
 
 
-def parameter_grads(parts: int, N: int) -> Tiling:
+def backward(groups: int, group_rows: int, N: int, load: Load, gpu: Device) -> Plan:
+    walked = _walked_rows(N, load)
+    cut, resident, holds = walked or (Rows(1, 256 * 16 // load.itemsize, 1, 1, 256), 512, True)
+    loaded = load.streamed_bytes + load.weight_bytes * (load.weight_changes or not holds)
+    step_bytes = resident // cut.threads * cut.rows * cut.block * cut.chunks * loaded
+    stages, strips = min(3, 1 + _STAGE_BYTES // step_bytes) if gpu.sm >= 90 else 1, cdiv(N, cut.block * cut.chunks)
+    walkers = min(cdiv(group_rows, cut.rows), max(1, gpu.units * resident // cut.threads // (groups * strips)))
+    if walked:
+        reason = "resident programs walk the rows and keep the weight gradients in registers"
+        return Plan(BackwardTile(**asdict(cut), stages=stages, holds_weight=holds), reason, walkers, resident)
+    segment = max(16384, 4096 * cdiv(N, 4096 * 256))
+    tile = BackwardTile(**asdict(cut), stages=stages, segment=segment, segments=next_power_of_2(cdiv(N, segment)))
+    return Plan(tile, "the row does not fit in registers, so it is read twice", walkers, resident)
+
+
+def parameter_grads(parts: int) -> Tiling:
     """The tile of the kernel that adds up the backward programs' parts."""
-    if parts <= 32:
-        return Tiling(8, 256, 4, "few parts, many columns")
-    return Tiling(512, 16, 8, "narrow strips, so that all parts load at once")
+    rows = next((rows for rows in (8, 32, 128) if parts <= rows), 512)
+    return Tiling(rows, max(16, 2048 // rows), 8 if rows == 512 else 4, "narrow strips, so that all parts load at once")

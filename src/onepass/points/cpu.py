@@ -10,6 +10,7 @@ from onepass.points.cpu_grid import bucket, cells_per_unit, coordinates, grid_bu
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import inline, narrow, row, widen
+from onepass.runtime.cpu_rows import release, workspace
 from onepass.runtime.cpu_threads import spread
 
 _QUEUE = 512  # hits that are collected before their features are read
@@ -49,8 +50,10 @@ def pool_max(
     begin: int, end: int, cells: Any, order: Any, starts: Any, queries: Any, features: Any, out: Any, winners: Any,
     P: int, Q: int, C: int, stride: int, bits: int, r2: Any, per_unit: float,
 ) -> None:  # fmt: skip
-    best, owner, size = np.full(C, widen(out[0])), np.empty(C, np.int32), 1 << bits
-    queue, runs = np.empty(2 * _QUEUE + 1, np.int32), np.empty((18, 2), np.int64)
+    size = 1 << bits
+    values_memory, (best,) = workspace(widen(out[0]), C, (True,))
+    memory, (owner, queue, runs) = workspace(np.int32(0), max(C, 2 * _QUEUE + 1), (True, True, True))
+    owner = owner[:C]
     for q in range(begin, end):
         cloud, query, count = q // Q, coordinates(queries, q), 0
         table = row(starts, cloud, size + 1, size + 1)
@@ -58,18 +61,18 @@ def pool_max(
             along, across = hashed(query[0], query[1], query[2], per_unit)
             for run in range(9):
                 first = bucket(along - 1, across, run % 3 - 1, run // 3 - 1, bits)
-                runs[count, 0], runs[count, 1], count = table[first], table[min(first + 3, size)], count + 1
+                runs[2 * count], runs[2 * count + 1], count = table[first], table[min(first + 3, size)], count + 1
                 if first + 3 > size:  # the run wraps round the table
-                    runs[count, 0], runs[count, 1], count = 0, table[first + 3 - size], count + 1
+                    runs[2 * count], runs[2 * count + 1], count = 0, table[first + 3 - size], count + 1
         elif query[0] == query[0]:
-            runs[0, 0], runs[0, 1], count = 0, P, 1
+            runs[0], runs[1], count = 0, P, 1
 
         best[:], owner[:], queued, found = -np.inf, _NOBODY, 0, False
         sorted_points, indices = row(cells, cloud, 3 * P, 3 * P), row(order, cloud, P, P)
         cloud_features = row(features, cloud, P * stride, len(features) - cloud * P * stride)
         for run in range(count):
-            for start in range(runs[run, 0], runs[run, 1], _QUEUE):
-                stop = min(start + _QUEUE, runs[run, 1])
+            for start in range(runs[2 * run], runs[2 * run + 1], _QUEUE):
+                stop = min(start + _QUEUE, runs[2 * run + 1])
                 queued = _collect(sorted_points, indices, start, stop, query, r2, queue, queued)
                 if queued > _QUEUE:
                     _pool(queue[:queued], cloud_features, stride, best, owner, winners is not None)
@@ -82,7 +85,10 @@ def pool_max(
         for c in range(C):
             target[c] = narrow(best[c], out)
         if winners is not None:
-            row(winners, q, C, C)[:] = owner
+            for c in range(C):
+                winners[q * C + c] = owner[c]
+    release(values_memory)
+    release(memory)
 
 
 @kernel

@@ -8,6 +8,7 @@ import numpy as np
 from onepass.points.constants import FAR, FAR_BITS, FAR_SHIFT, HASH_Y, HASH_Z, WIDTH_MARGIN
 from onepass.runtime.cpu_compile import kernel
 from onepass.runtime.cpu_math import bits_of, inline, like, row
+from onepass.runtime.cpu_rows import release, workspace
 
 
 def cells_per_unit(r2: np.floating) -> float:
@@ -51,7 +52,7 @@ def grid_build(
     begin: int, end: int, points: Any, starts: Any, cells: Any, order: Any, P: int, bits: int, per_unit: float
 ) -> None:
     """Sort each cloud by bucket. `cells` gets all x, then all y, then all z. With 0 bits the order stays."""
-    buckets = np.zeros(P, np.int32)
+    memory, (buckets,) = workspace(np.int32(0), P, (True,))
     for cloud in range(begin, end):
         table, target = row(starts, cloud, (1 << bits) + 1, (1 << bits) + 1), row(cells, cloud, 3 * P, 3 * P)
         table[:] = 0
@@ -68,3 +69,4 @@ def grid_build(
             at = table[buckets[p]]
             target[at], target[P + at], target[2 * P + at] = coordinates(points, cloud * P + p)
             order[cloud * P + at] = p
+    release(memory)

@@ -43,7 +43,10 @@ def quant_segment_maxima(begin: int, end: int, x: Any, maxima: Any, N: int, stri
 
 @kernel
 def quant_scales(begin: int, end: int, maxima: Any, scale: Any, largest: float) -> None:
-    scale[0] = scale_for(maxima.max(), largest)
+    amax = 0
+    for i in range(len(maxima)):
+        amax = max(amax, maxima[i])
+    scale[0] = scale_for(amax, largest)
 
 
 @kernel

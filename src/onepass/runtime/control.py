@@ -55,7 +55,7 @@ current: ContextVar[Control | None] = ContextVar("onepass_control", default=None
 
 
 @contextmanager
-def under(control: Control) -> Iterator[None]:
+def under(control: Control | None) -> Iterator[None]:
     token = current.set(control)
     try:
         yield

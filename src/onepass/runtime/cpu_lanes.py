@@ -77,21 +77,45 @@ def _narrowed(context: Any, builder: Any, values: Any, flat: Any, array: Any) ->
     return values
 
 
-def _access(context: Any, builder: Any, flat: Any, array: Any, index: Any) -> tuple[Any, ...]:
-    """The address of a vector, its type, how many elements remain from there on, and room for a short one."""
+def _access(context: Any, builder: Any, flat: Any, array: Any, index: Any) -> tuple[Any, Any]:
+    """The address of a vector, and how many elements remain from there on."""
     whole, kind = context.make_array(flat)(context, builder, array), _vector(context.get_data_type(flat.dtype))
-    address = builder.bitcast(builder.gep(whole.data, [index]), kind.as_pointer())
-    return address, kind, builder.sub(whole.nitems, index), cgutils.alloca_once(builder, kind)
+    return builder.bitcast(builder.gep(whole.data, [index]), kind.as_pointer()), builder.sub(whole.nitems, index)
 
 
-def _copy(context: Any, builder: Any, target: Any, source: Any, count: Any, flat: Any) -> None:
-    """By halves, in sizes that the compiler knows: a call to memcpy would evict every vector register."""
-    size, count = flat.dtype.bitwidth // 8, builder.trunc(count, _I32)
-    target, source = (builder.bitcast(pointer, cgutils.voidptr_t) for pointer in (target, source))
-    for run in 8, 4, 2, 1:
-        with builder.if_then(builder.icmp_unsigned("!=", builder.and_(count, _I32(run)), _I32(0))):
-            done = [builder.mul(builder.and_(count, _I32(-2 * run)), _I32(size))]
-            cgutils.raw_memcpy(builder, builder.gep(target, done), builder.gep(source, done), _I32(run), size)
+def _lanes_below(builder: Any, count: Any, lanes: int = LANES) -> Any:
+    numbers = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
+    counts = _spread(builder, builder.trunc(count, _I32))
+    return builder.icmp_signed("<", numbers, builder.shuffle_vector(counts, counts, numbers))
+
+
+def _masked(builder: Any, address: Any, count: Any, values: Any = None) -> Any:
+    """Load `count` elements, or store those of `values`. CPUs only mask words, so 16-bit elements go in pairs."""
+    kind, last = address.type.pointee, builder.sub(count, count.type(1))
+    paired = kind.element == ir.IntType(16)
+    words = (
+        ir.VectorType(_I32, LANES // 2)
+        if paired
+        else _vector(ir.IntType(64 if kind.element == ir.DoubleType() else 32))
+    )
+    mask = _lanes_below(builder, builder.lshr(count, count.type(int(paired))), words.count)
+    start, odd = (
+        builder.bitcast(address, words.as_pointer()),
+        builder.gep(builder.bitcast(address, kind.element.as_pointer()), [last]),
+    )
+    if values is None:
+        name, result, args = "load", words, [start, _I32(1), mask, words(None)]
+    else:
+        name, result, args = "store", ir.VoidType(), [builder.bitcast(values, words), start, _I32(1), mask]
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(
+        builder.module, signature, f"llvm.masked.{name}.v{words.count}{words.element}.p0"
+    )
+    done = builder.call(function, args)
+    if values is not None:
+        return builder.store(builder.extract_element(values, last), odd) if paired else None
+    done = builder.bitcast(done, kind)
+    return builder.select(_lanes_below(builder, last), done, _spread(builder, builder.load(odd))) if paired else done
 
 
 @intrinsic
@@ -99,16 +123,14 @@ def load(_: Any, flat: Any, index: Any, fill: Any) -> Any:
     """Elements of an array from `index` on, in the compute type, with `fill` past its end."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, _, remaining, room = _access(context, builder, flat, *args[:2])
+        address, remaining = _access(context, builder, flat, *args[:2])
         with builder.if_else(builder.icmp_signed(">=", remaining, remaining.type(LANES)), likely=True) as (full, short):
             with full:
                 whole, whole_end = _widened(context, builder, builder.load(address, align=1), flat.dtype), builder.block
             with short:
-                _copy(context, builder, room, address, remaining, flat)
-                lanes = ir.Constant(_vector(_I32), list(range(LANES)))
-                exists = builder.icmp_signed("<", lanes, _spread(builder, builder.trunc(remaining, _I32)))
-                values = _widened(context, builder, builder.load(room), flat.dtype)
-                part, part_end = builder.select(exists, values, _spread(builder, args[2])), builder.block
+                values = _widened(context, builder, _masked(builder, address, remaining), flat.dtype)
+                part = builder.select(_lanes_below(builder, remaining), values, _spread(builder, args[2]))
+                part_end = builder.block
         result = builder.phi(whole.type)
         result.add_incoming(whole, whole_end)
         result.add_incoming(part, part_end)
@@ -123,14 +145,13 @@ def store(_: Any, flat: Any, index: Any, values: Any) -> Any:
     """Round to nearest even, and store as many as the array has room for."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, _, remaining, room = _access(context, builder, flat, *args[:2])
+        address, remaining = _access(context, builder, flat, *args[:2])
         stored = _narrowed(context, builder, args[2], flat, args[0])
         with builder.if_else(builder.icmp_signed(">=", remaining, remaining.type(LANES)), likely=True) as (full, short):
             with full:
                 builder.store(stored, address, align=1)
             with short:
-                builder.store(stored, room)
-                _copy(context, builder, address, room, remaining, flat)
+                _masked(builder, address, remaining, stored)
 
     return types.none(flat, types.intp, values), generate
 
@@ -143,6 +164,23 @@ def peek(_: Any, padded: Any, index: Any) -> Any:
         return builder.load(_access(context, builder, padded, *args)[0], align=1)
 
     return _Lanes(padded.dtype)(padded, types.intp), generate
+
+
+@intrinsic
+def look_up(_: Any, table: Any, keys: Any, index: Any) -> Any:
+    """The entries of a float table for a whole vector of 16-bit keys. Single loads beat AMD's gather instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        entries, word = context.make_array(table)(context, builder, args[0]).data, ir.IntType(32)
+        pairs = builder.bitcast(_access(context, builder, keys, *args[1:])[0], word.as_pointer())
+        found = ir.Constant(_vector(context.get_value_type(table.dtype)), ir.Undefined)
+        for lane in range(0, LANES, 2):
+            pair = builder.load(builder.gep(pairs, [_I32(lane // 2)]), align=2)
+            for half, key in enumerate((builder.and_(pair, word(0xFFFF)), builder.lshr(pair, word(16)))):
+                found = builder.insert_element(found, builder.load(builder.gep(entries, [key])), _I32(lane + half))
+        return found
+
+    return _Lanes(table.dtype)(table, keys, types.intp), generate
 
 
 @intrinsic

@@ -14,7 +14,9 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
-_OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# With no runtime, arrays count no references, which threads would fight over. Working memory is `cpu_rows.workspace`.
+OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS = {**OPTIONS, "no_cpython_wrapper": True}
 inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
 f32, i32, u32 = np.float32, np.int32, np.uint32
 
@@ -149,8 +151,7 @@ def narrow(value: Any, into: Any) -> Any:
 def row(_: Any, flat: Any, index: Any, stride: Any, width: Any) -> Any:
     """One row of a flat array that the kernel was given.
 
-    Indexing it from 0 spares the test for negative indices, which stops vectorising. Unlike a slice it counts no
-    references, which threads would fight over.
+    Indexing it from 0 spares the test for negative indices, which stops vectorising.
     """
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Rows at raw addresses, whose types are only known at run time, so that one compiled kernel serves every mix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ MODELS = {
 }  # fmt: skip
 KINDS = {dtype: kind for kind, dtype in enumerate(MODELS)}
 
+_calloc = types.ExternalFunction("calloc", types.intp(types.intp, types.intp))
+release = types.ExternalFunction("free", types.void(types.intp))
+
 
 @intrinsic
 def row_at(_: Any, address: Any, model: Any, start: Any, width: Any) -> Any:
@@ -35,21 +39,40 @@ def row_at(_: Any, address: Any, model: Any, start: Any, width: Any) -> Any:
     return flat(types.intp, model, types.intp, types.intp), generate
 
 
-def addresses(tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
-    return tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+def addressing(tensors: Sequence[torch.Tensor | None]) -> Callable[[Sequence[Any]], tuple[int, ...]]:
+    """Gives the addresses of two or more tensors, of which the same are absent as of these; 0 for those."""
+    present = [i for i, tensor in enumerate(tensors) if tensor is not None]
+    pick, place = (
+        itemgetter(*present),
+        itemgetter(*(present.index(i) if i in present else -1 for i in range(len(tensors)))),
+    )
+    return lambda given: place((*map(torch.Tensor.data_ptr, pick(given)), 0))
+
+
+@intrinsic
+def count_off(_: Any, address: Any, amount: Any) -> Any:
+    """Add to a counter that threads share, and return its new value. What they wrote before is then visible."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], ir.PointerType(args[1].type))
+        return builder.add(builder.atomic_rmw("add", counter, args[1], "acq_rel"), args[1])
+
+    return types.intp(types.intp, types.intp), generate
 
 
 @inline
 def workspace(model: Any, N: int, wanted: Any) -> Any:
     """Zeroed working rows of N, each on cache lines of its own; empty where not `wanted`.
 
-    Returns the array that owns them, which the caller must keep alive, and a tuple of the rows.
+    Returns the memory, for `release`, and a tuple of the rows.
     """
-    size, count = N + LANES - 1 & -LANES, 0
+    size, count = (N + LANES - 1 & -LANES) + 5 * LANES, 0  # rows a multiple of 4 KiB apart would share cache sets
     for want in wanted:
         count += want
-    memory = np.full(count * size + LANES, like(0, model))
-    address, start = np.int64(memory.ctypes.data) + 63 & -64, 0
+    memory = _calloc(count * size + 64, row_at(0, model, 0, 0).itemsize)
+    if memory == 0:
+        raise MemoryError
+    address, start = memory + 63 & -64, 0
     rows = _repeated(row_at(address, model, 0, 0), wanted)
     for i in range(len(wanted)):
         rows = tuple_setitem(rows, i, row_at(address, model, start, N * wanted[i]))

@@ -8,15 +8,20 @@ import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
+import numba
 import torch
+from numba._dispatcher import compute_fingerprint
 
-from onepass.runtime import control, device, layout
+from onepass.runtime import control, device
+from onepass.runtime.cpu_team import in_team
 
 _TASK_WORK = 1 << 15  # simple element operations that are worth a task of their own
 _TASKS_PER_THREAD = 4  # evens out threads that start late or meet slow rows
+_REASON = "PyTorch's threads, as far as the work fills them"
+_known_types: dict[bytes, tuple[Any, ...]] = {}
 
 # PyTorch's OpenMP threads spin for milliseconds after each of its ops. Joining their team uses that time, where a
 # second pool would fight them for the cores. The pool serves builds without this entry point (Windows), and forked
@@ -29,29 +34,62 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), f"onepass-{process}")
 
 
-def spread(loop: Any, count: int, work: int, *args: Any) -> None:
-    """Run a `kernel` over `range(count)`, where one item costs about `work` element operations."""
-    team, tasks = torch.get_num_threads(), min(count, count * work // _TASK_WORK)
-    if control.current.get() is not None:
-        reason = "PyTorch's threads, as far as the work fills them"
-        control.note_kernel(loop.__name__, reason, {"items": count, "threads": max(1, min(team, tasks))})
-    if team == 1 or tasks <= 1:
-        loop(0, 1, 0, count, count, *args)
-        return
-    step = layout.cdiv(count, min(tasks, team * _TASKS_PER_THREAD))
-    if _openmp_parallel and os.getpid() == device.IMPORTING_PROCESS:
-        loop(
-            _openmp_parallel, team, 0, count, step, *args
-        )  # the whole team: OpenMP restarts threads if its size changes
-        return
-    starts = iter(range(0, count, step))  # shared: the GIL hands each start to one thread
+def _types_of(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    key = compute_fingerprint(args)  # as Numba's own dispatch does: `typeof` is slow
+    if key not in _known_types:
+        _known_types[key] = tuple(map(numba.typeof, args))
+    return _known_types[key]
 
-    def drain(_: int) -> None:
-        for begin in starts:
-            loop(0, 1, begin, min(begin + step, count), step, *args)
 
-    list(_pool(os.getpid()).map(drain, range(min(team, tasks))))
+@cache
+def _compiled(loop: Any, kinds: tuple[Any, ...]) -> tuple[Callable[..., None], int]:
+    """The loop for these types, to call from Python and by its address."""
+    signature = (numba.intp, numba.intp, *kinds)
+    entry, compiled = loop.compile(signature), loop.overloads[signature]
+    return entry, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+@cache
+def _team(kinds: tuple[Any, ...]) -> Callable[..., None]:
+    return in_team.compile((*(numba.intp,) * 5, numba.types.BaseTuple.from_types(kinds)))
 
 
 def spreading(loop: Any, count: int, work: int) -> Callable[..., None]:
-    return partial(spread, loop, count, work)
+    """Runs `loop(begin, end, *args)` over `range(count)`, where one item costs about `work` element operations.
+
+    It takes `args` of the same types each time.
+    """
+    tasks = min(count, count * work // _TASK_WORK)
+    kinds: Any = None
+    alone: Any = None
+    together: Any = None
+    address = 0
+
+    def run(*args: Any) -> None:
+        nonlocal kinds, alone, together, address
+        team = torch.get_num_threads() if tasks > 1 else 1
+        if alone is None:
+            control.note_kernel(loop.__name__, _REASON, {"items": count, "threads": max(1, min(team, tasks))})
+            kinds = _types_of(args)
+            entry, address = _compiled(loop, kinds)
+            alone = entry  # last, for other threads' sake
+        if team == 1:
+            return alone(0, count, *args)
+        step = -(-count // min(tasks, team * _TASKS_PER_THREAD))
+        if _openmp_parallel and not device.FORKS:
+            together = together or _team(kinds)
+            # Always the whole team: OpenMP ends and restarts threads whenever a team changes size.
+            return together(_openmp_parallel, team, address, count, step, args)
+        starts = iter(range(0, count, step))  # shared: the GIL hands each start to one thread
+
+        def drain(_: int) -> None:
+            for begin in starts:
+                alone(begin, min(begin + step, count), *args)
+
+        list(_pool(os.getpid()).map(drain, range(min(team, tasks))))
+
+    return run
+
+
+def spread(loop: Any, count: int, work: int, *args: Any) -> None:
+    spreading(loop, count, work)(*args)

@@ -6,7 +6,9 @@ from functools import cache
 
 import torch
 
-IMPORTING_PROCESS = os.getpid()  # any other process that sees this value was forked
+FORKS: list[None] = []  # not empty in a process that was forked after `import onepass`
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: FORKS.append(None))
 
 
 @dataclass(frozen=True)

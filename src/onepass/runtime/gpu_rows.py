@@ -12,16 +12,30 @@ from onepass.runtime.gpu_math import widen
 
 @triton.jit
 def spans(
-    start: tl.tensor, live: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr,
-    RAGGED: tl.constexpr = False,
+    start: tl.tensor, live: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, EDGES: tl.constexpr
 ) -> tl.tuple:  # fmt: skip
-    """CHUNKS pieces from column `start` of the `live` rows. The last may pass N, and if RAGGED, any."""
+    """CHUNKS pieces from column `start` of the `live` rows. The last EDGES of them may pass N."""
     found = ()
     for i in tl.static_range(CHUNKS):
         cols, mask = tl.broadcast(start + i * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None])
-        inside = cols < N if RAGGED or i == CHUNKS - 1 else tl.full(cols.shape, True, tl.int1)
+        inside = cols < N if i >= CHUNKS - EDGES else tl.full(cols.shape, True, tl.int1)
         found += ((cols, mask & inside, inside),)
     return found
+
+
+@triton.jit
+def my_rows(M: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's rows, and which exist. The others repeat the last, so that loads need no mask for them."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    if ROWS == 1:
+        return rows, every(1)
+    else:
+        return tl.minimum(rows, M - 1), rows < M
+
+
+@triton.jit
+def every(ROWS: tl.constexpr) -> tl.tensor:
+    return tl.full((ROWS,), True, tl.int1)
 
 
 @triton.jit
@@ -39,8 +53,8 @@ def read(rows: tl.tensor, span: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.
 
 
 @triton.jit
-def write(rows: tl.tensor, span: tl.tuple, values: tl.tensor) -> None:
-    tl.store(at(rows, span), values, span[1])
+def write(rows: tl.tensor, span: tl.tuple, values: tl.tensor, live: tl.tensor = None) -> None:
+    tl.store(at(rows, span), values, span[1] if live is None else span[1] & live[:, None])
 
 
 @triton.jit

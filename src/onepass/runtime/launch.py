@@ -46,21 +46,17 @@ class Launch:
     The first call for each set of dtypes and alignments goes through Triton's own dispatch. Later ones hand bare
     addresses to the compiled kernel's launcher. Kernels see FP8 tensors as uint8, because Triton refuses the FP8 types
     on chips that lack them. Every kernel must call `gpu_math.begin()` before it touches memory.
-
-    `overlap=False` holds the launch back until the previous kernel has ended. Resident programs that share the work
-    equally need that: started early, they land unevenly on the multiprocessors.
     """
 
     def __init__(
-        self, kernel: Any, index: int, grid: tuple[int, ...], reason: str, *scalars: Any, overlap: bool = True,
-        **constants: Any,
+        self, kernel: Any, index: int, grid: tuple[int, ...], reason: str, *scalars: Any, **constants: Any
     ) -> None:  # fmt: skip
         gpu = device.facts(index)
         self.kernel, self.index, self.reason, self.scalars, self.constants = kernel, index, reason, scalars, constants
         self.grid = (*grid, 1, 1)[:3]
         # No contraction: an FMA is where a kernel writes one, so all variants of a kernel round alike.
         self.options: dict[str, Any] = {"enable_fp_fusion": False}
-        if overlap and gpu.sm >= 90:
+        if gpu.sm >= 90:
             self.options["launch_pdl"] = True
         for name, value in constants.items():
             if name != "maxnreg" or gpu.sm:  # only NVIDIA's compiler takes a limit on registers

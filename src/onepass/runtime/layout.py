@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -31,6 +32,15 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 def dense_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def maker(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """Allocates such tensors with Inductor's allocators, which are twice as quick, but only know the current GPU."""
+    guards: Any = torch._C._dynamo.guards
+    empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
+    return partial(empty, tuple(shape), tuple(strides), dtype)
 
 
 def zero(*tensors: torch.Tensor | None) -> None:

@@ -15,7 +15,7 @@ _LIBRARY = torch.library.Library("onepass", "DEF")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gradient:
     """The two halves of a derivative, as `torch.library.register_autograd` takes them.
 
@@ -61,6 +61,14 @@ def watched() -> bool:
     )
 
 
+def autograd_function(title: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a `torch.autograd.Function`, less the Python around it, which only serves `torch.func`."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(title, (torch.autograd.Function,), methods)
+    function._backward_cls.apply = backward  # what the engine calls; it would look `backward` up each time
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def define_alias(schema: str, function: Callable[..., Any]) -> None:
     """Keep a name that programs saved by `torch.export` may hold."""
     _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
@@ -104,7 +112,7 @@ class Operator:
             torch.library.register_autograd(
                 self.overload, gradient.differentiate, setup_context=gradient.setup_context, lib=_LIBRARY
             )
-            self.apply = self._eager_function(gradient)
+            self._apply = self._eager_function(gradient)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -126,7 +134,7 @@ class Operator:
             return self._transform(args, "a second derivative was asked for")
         if not plain or watched():
             return self.overload(*args)
-        return self.apply(*args, (self.run, ())) if training and self.gradient else self.run(*args)
+        return self._apply(*args) if training and self.gradient else self.run(*args)
 
     def beneath_autograd(self, *args: Any) -> Any:
         if watched() or not all(args[i] is None or is_plain(args[i]) for i in self.tensor_positions):
@@ -194,20 +202,11 @@ class Operator:
         return self.reference(*args)
 
     def _eager_function(self, gradient: Gradient) -> Any:
-        """The same derivative without the dispatcher, which would double the host time of a small call.
-
-        It takes leading arguments, and last a pair: a function of those that gives the results, and the rest.
-        """
+        """The same derivative without the dispatcher, which would double the host time of a small call."""
 
         def forward(ctx: Any, *args: Any) -> Any:
-            args, (run, rest) = args[:-1], args[-1]
-            results = run(*args)
-            gradient.setup_context(ctx, args + rest, results)
+            results = self.run(*args)
+            gradient.setup_context(ctx, args, results)
             return results
 
-        def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-            return *gradient.differentiate(ctx, *grads), None
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(self.title, (torch.autograd.Function,), methods)
-        return vars(torch._C._FunctionBase)["apply"].__get__(None, function)  # skips what only serves torch.func
+        return autograd_function(self.title, forward, gradient.differentiate)

@@ -1,7 +1,7 @@
 """The plans that families share: which part of a matrix one program gets."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from onepass.runtime.device import Device
 from onepass.runtime.layout import alignment, cdiv, next_power_of_2
@@ -38,29 +38,33 @@ def elementwise(M: int, N: int, per_thread: int, gpu: Device) -> Tiling:
     return Tiling(size // block, block, 4, "rows, read in place")
 
 
-class HeldRows(NamedTuple):
-    """A program holds `rows` rows, each as `chunks` pieces of `block` columns."""
+@dataclass(frozen=True)
+class Rows:
+    """A program takes `rows` rows as `chunks` pieces of `block` columns, of which the last `edges` may pass the end."""
 
     rows: int
     block: int
     chunks: int
-    warps: int
+    edges: int
+    threads: int
 
 
-def cut_row(N: int, itemsize: int, align: int, per_thread: int) -> tuple[int, int, int]:
-    """Threads for a row, block and chunks: the fewest threads that hold it with at most `per_thread` values each."""
-    vector = min(16 // itemsize, max(align, 4))
-    threads = next_power_of_2(cdiv(N, per_thread))
-    threads = max(threads, min(4, next_power_of_2(cdiv(N, vector))))  # neighbours should share 64 bytes
-    return threads, threads * vector, cdiv(N, threads * vector)
+def cut_rows(N: int, row_threads: int, vector: int, least_threads: int = 128) -> Rows:
+    """For `row_threads` threads to a row, which each take `vector` neighbours in a piece."""
+    row_threads = max(row_threads, min(4, next_power_of_2(cdiv(N, vector))))  # neighbours should share 64 bytes
+    block, threads = row_threads * vector, max(row_threads, least_threads)
+    return Rows(threads // row_threads, block, cdiv(N, block), int(N % block > 0), threads)
 
 
-def held_rows(N: int, itemsize: int, align: int, gpu: Device) -> HeldRows | None:
-    """None if a row would take more than half of a multiprocessor's registers."""
-    per_thread = 128 // max(itemsize, 4)
-    if N > 1024 * per_thread:
+def held_rows(N: int, itemsize: int) -> Rows | None:
+    """64 bytes a thread, or 80 to stay within a warp or to halve a large program.
+
+    None if the row would take over half of a multiprocessor's registers.
+    """
+    if N * max(itemsize, 4) > 128 * 1024:
         return None
-    threads, block, chunks = cut_row(N, itemsize, align, per_thread)
-    total = max(threads, 128)
-    rows = total // threads * (2 if 2 * chunks * block <= per_thread * threads else 1)
-    return HeldRows(rows, block, chunks, total // gpu.warp)
+    row_threads = next_power_of_2(cdiv(N * itemsize, 64))
+    if (row_threads == 64 or row_threads >= 512) and N * itemsize <= 40 * row_threads:
+        row_threads //= 2
+    cut = cut_rows(N, min(row_threads, 1024), min(16 // itemsize, 4 if N % 2 else 8))
+    return replace(cut, rows=2 * cut.rows) if cut.chunks == 1 else cut

@@ -8,16 +8,11 @@ from numba import types
 from onepass.activation.cpu_math import value_and_slope
 from onepass.quant.cpu_math import encode_row
 from onepass.runtime.cpu_compile import kernel
+from onepass.runtime.cpu_lanes import LANES, load, look_up, store
 from onepass.runtime.cpu_math import by_type, inline, narrow, segment, widen
-from onepass.runtime.cpu_rows import row_at
+from onepass.runtime.cpu_rows import release, row_at, workspace
 
 _PANEL = 1024
-
-
-@inline
-def _run(at: Any, strides: Any, which: int, place: Any) -> Any:
-    model, m, left, width = place
-    return row_at(at[which], model, m * strides[which] + left, width)
 
 
 @inline
@@ -48,51 +43,71 @@ def _evaluate(x: Any, found: Any, function: Any, slopes: Any) -> Any:
 
 
 @kernel
-def activation_lookup(begin: int, end: int, table: Any, at: Any, N: int, strides: Any) -> None:
+def activation_forward_lookup(begin: int, end: int, table: Any, at: Any, N: int, strides: Any) -> None:
     for item in range(begin, end):
         m, left, width = segment(item, N)
-        x, y = _run(at, strides, 0, (table[0], m, left, width)), _run(at, strides, 2, (table[0], m, left, width))
+        x = row_at(at[0], table[0], m * strides[0] + left, width)
+        y = row_at(at[2], table[0], m * strides[2] + left, width)
         for i in range(width):
             y[i] = table[x[i]]
 
 
 @kernel
+def activation_backward_lookup(begin: int, end: int, model: Any, table: Any, at: Any, N: int, strides: Any) -> None:
+    slopes = table[1]
+    for item in range(begin, end):
+        m, left, width = segment(item, N)
+        dy = row_at(at[0], model, m * strides[0] + left, width)
+        x = row_at(at[1], model, m * strides[1] + left, width)
+        dx = row_at(at[3], model, m * strides[3] + left, width)
+        for i in range(0, width & -LANES, LANES):
+            store(dx, i, load(dy, i, 0) * look_up(slopes, x, i))
+        for i in range(width & -LANES, width):
+            dx[i] = narrow(widen(dy[i]) * slopes[np.uint16(x[i])], dx)
+
+
+@kernel
 def activation_forward(begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any) -> None:
-    values = np.full(_PANEL, widen(model))
+    memory, (values,) = workspace(widen(model), _PANEL, (True,))
     for item in range(begin, end):
         m, start, length = segment(item, N)
         for left in range(start, start + length, _PANEL):
             width = min(_PANEL, start + length - left)
-            place = model, m, left, width
-            x, up, y = _run(at, strides, 0, place), _run(at, strides, 1, place), _run(at, strides, 2, place)
+            x = row_at(at[0], model, m * strides[0] + left, width)
+            up = row_at(at[1], model, m * strides[1] + left, width)
+            y = row_at(at[2], model, m * strides[2] + left, width)
             _evaluate(x, values, function, False)
             for i in range(width):
                 y[i] = narrow(values[i] * widen(up[i]) if at[1] else values[i], y)
+    release(memory)
 
 
 @kernel
 def activation_codes(
     begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any, codes: Any
 ) -> None:
-    values = np.full(N, widen(model))
+    memory, (values,) = workspace(widen(model), N, (True,))
     for m in range(begin, end):
         _evaluate(row_at(at[0], model, m * strides[0], N), values, function, False)
         up = row_at(at[1], model, m * strides[1], N if at[1] else 0)
         for i in range(len(up)):
             values[i] *= widen(up[i])
         encode_row(values, at[2] + m * N, at[3] + 4 * m, codes)
+    release(memory)
 
 
 @kernel
 def activation_backward(begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any) -> None:
-    found = np.full(_PANEL, widen(model))
+    memory, (found,) = workspace(widen(model), _PANEL, (True,))
     for item in range(begin, end):
         m, start, length = segment(item, N)
         for left in range(start, start + length, _PANEL):
             width = min(_PANEL, start + length - left)
-            place = model, m, left, width
-            dy, x, up = _run(at, strides, 0, place), _run(at, strides, 1, place), _run(at, strides, 2, place)
-            dx, d_up = _run(at, strides, 3, place), _run(at, strides, 4, place)
+            dy = row_at(at[0], model, m * strides[0] + left, width)
+            x = row_at(at[1], model, m * strides[1] + left, width)
+            up = row_at(at[2], model, m * strides[2] + left, width)
+            dx = row_at(at[3], model, m * strides[3] + left, width)
+            d_up = row_at(at[4], model, m * strides[4] + left, width)
             if at[3]:
                 _evaluate(x, found, function, True)
                 for i in range(width):
@@ -101,6 +116,7 @@ def activation_backward(begin: int, end: int, model: Any, function: Any, at: Any
                 _evaluate(x, found, function, False)
                 for i in range(width):
                     d_up[i] = narrow(widen(dy[i]) * found[i], d_up)
+    release(memory)
 
 
 @kernel

@@ -15,8 +15,8 @@ from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array
 from onepass.runtime.cpu_math import SEGMENT
 from onepass.runtime.cpu_pages import expect_writes
-from onepass.runtime.cpu_rows import MODELS, addresses
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu_rows import MODELS, addressing
+from onepass.runtime.cpu_threads import spreading
 
 Fill = Callable[..., None]
 
@@ -26,7 +26,7 @@ def _tables(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     """By the bits of the input: float32 values and slopes, and the bits of the rounded values."""
     every = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16)).view(dtype).float()
     table = np.empty((2, 1 << 16), np.float32)
-    kernels.activation_table(0, 1, 0, 1 << 16, 1 << 16, every.numpy(), PLAIN.index(name), table)
+    kernels.activation_table(0, 1 << 16, every.numpy(), PLAIN.index(name), table)
     return table, array(torch.from_numpy(table[0]).to(dtype)).view(np.uint16)
 
 
@@ -38,20 +38,21 @@ def _bind(loop: Any, function: tuple[Any, ...], inputs: Sequence[Any], results: 
     if inputs[0].numel() == 0:
         return lambda *tensors: None
     M, N, strides, reading = layout.matrix(*inputs, *results)
-    items, work, fixed = M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), (N, tuple(strides))
-    return reading(
-        expect_writes(lambda *given: spread(loop, items, work, *function, addresses(given), *fixed), results)
-    )
+    run, fixed = spreading(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT)), (N, tuple(strides))
+    addresses = addressing((*inputs, *results))
+    return reading(expect_writes(lambda *given: run(*function, addresses(given), *fixed), results))
 
 
 def _bind_codes(name: str, input: Tensor, up: Tensor | None, dtype: torch.dtype) -> Fill:
     if input.numel() == 0:
         return lambda *tensors: tensors[-1].fill_(LEAST_SCALE)
     N, function = input.shape[-1], _function(name, input.dtype)
-    M, fixed = input.numel() // N, (N, tuple(layout.row_strides((input, up), N)), FORMATS[dtype].numbers)
-    return layout.reading_rows(
-        lambda *given: spread(kernels.activation_codes, M, 3 * N, *function, addresses(given), *fixed), (input, up), N
+    fixed = N, tuple(layout.row_strides((input, up), N)), FORMATS[dtype].numbers
+    run, addresses = (
+        spreading(kernels.activation_codes, input.numel() // N, 3 * N),
+        addressing((input, up, input, input)),
     )
+    return layout.reading_rows(lambda *given: run(*function, addresses(given), *fixed), (input, up), N)
 
 
 def activation(
@@ -60,7 +61,7 @@ def activation(
     if codes is not None:
         return _bind_codes(name, input, up, codes)
     if up is None and input.element_size() == 2:
-        fill = _bind(kernels.activation_lookup, _tables(name, input.dtype)[1:], (input, up), (output,))
+        fill = _bind(kernels.activation_forward_lookup, _tables(name, input.dtype)[1:], (input, up), (output,))
     else:
         fill = _bind(kernels.activation_forward, _function(name, input.dtype), (input, up), (output,))
     return lambda input, up, output, _: fill(input, up, output)
@@ -69,4 +70,7 @@ def activation(
 def activation_backward(
     grad: Tensor, input: Tensor, up: Tensor | None, name: str, wanted: Sequence[bool], *results: Tensor | None
 ) -> Fill:
-    return _bind(kernels.activation_backward, _function(name, input.dtype), (grad, input, up), results)
+    loop = (
+        kernels.activation_backward_lookup if up is None and input.element_size() == 2 else kernels.activation_backward
+    )
+    return _bind(loop, _function(name, input.dtype), (grad, input, up), results)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from onepass.activation.gpu_math import activate, value_and_slope
+from onepass.activation.gpu_math import activate, activate_for_codes, value_and_slope
 from onepass.quant.gpu_math import encode_scaled, largest_magnitude, magnitudes, scale_for
-from onepass.runtime.gpu_math import aligned, begin, tile, widen
-from onepass.runtime.gpu_rows import read, spans, write
+from onepass.runtime.gpu_math import aligned, begin, constant, max_nan, tile, widen
+from onepass.runtime.gpu_rows import every, my_rows, read, spans, write
 
 
 @triton.jit
@@ -67,16 +67,17 @@ def activation_backward(
 @triton.jit(do_not_specialize=["M"])
 def activation_codes(
     x: tl.tensor, up: tl.tensor, codes: tl.tensor, scale: tl.tensor, M: tl.tensor, N: tl.tensor, strides: tl.tuple,
-    NAME: tl.constexpr, FORMAT: tl.constexpr, NATIVE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr, ALIGN: tl.constexpr,
+    NAME: tl.constexpr, FORMAT: tl.constexpr, NATIVE: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
-    rows, N = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), aligned(N, ALIGN)
-    where, pieces = spans(0, rows < M, N, BLOCK, CHUNKS), ()
-    for i in tl.static_range(CHUNKS):
-        y = activate(read(x + rows * aligned(strides[0], ALIGN), where[i]), NAME)
+    rows, live = my_rows(M, T.rows)
+    where, pieces = spans(0, every(T.rows), aligned(N, ALIGN), T.block, T.chunks, T.edges), ()
+    for i in tl.static_range(T.chunks):
+        y = read(x + rows * aligned(strides[0], ALIGN), where[i])
+        y = activate_for_codes(max_nan(y, constant(-1024.0, y)), NAME)
         pieces += ((y if up is None else y * read(up + rows * aligned(strides[1], ALIGN), where[i])).to(tl.float32),)
-    measured = scale_for(largest_magnitude(magnitudes(None, pieces, where), 1), FORMAT)
-    for i in tl.static_range(CHUNKS):
-        write(codes + rows * N, where[i], encode_scaled(pieces[i], measured[:, None], FORMAT, NATIVE))
-    tl.store(scale + rows, measured, rows < M)
+    measured = scale_for(largest_magnitude(magnitudes(None, pieces, where), 1), FORMAT, False)
+    for i in tl.static_range(T.chunks):
+        encoded = encode_scaled(pieces[i], measured[:, None], FORMAT, NATIVE)
+        write(codes + rows * aligned(N, ALIGN), where[i], encoded, live)
+    tl.store(scale + rows, measured, live)

@@ -17,9 +17,11 @@ Fill = Callable[..., None]
 
 
 @prepared
-def _elementwise(backward: bool, index: int, name: str, itemsize: int, M: int, N: int, *strides: int) -> Launch:
+def _elementwise(
+    backward: bool, index: int, name: str, itemsize: int, inputs: int, M: int, N: int, *strides: int
+) -> Launch:
     kernel = kernels.activation_backward if backward else kernels.activation_forward
-    tiles = plan.activation(M, N, itemsize, device.facts(index))
+    tiles = plan.activation(M, N, itemsize, inputs, device.facts(index))
     grid, align = (tiles.programs(M, N),), tiling.row_alignment(M, N, *strides)
     return Launch(kernel, index, grid, tiles.reason, M, N, strides, NAME=name, **tiles.constants, ALIGN=align)
 
@@ -27,19 +29,22 @@ def _elementwise(backward: bool, index: int, name: str, itemsize: int, M: int, N
 def _bind(backward: bool, name: str, first: Tensor, *rest: Tensor | None) -> Fill:
     if first.numel() == 0:
         return lambda *tensors: None
+    inputs = 1 if not backward and rest[0] is None else 2
     M, N, strides, reading = layout.matrix(first, *rest)
-    launch = _elementwise(backward, first.get_device(), name, first.element_size(), M, N, *strides)
+    launch = _elementwise(backward, first.get_device(), name, first.element_size(), inputs, M, N, *strides)
     return reading(launch.for_one_signature())
 
 
 @prepared
 def _encoding(index: int, name: str, itemsize: int, codes: torch.dtype, M: int, N: int, *strides: int) -> Launch | None:
     gpu, align = device.facts(index), layout.alignment(N, *strides)
-    held = tiling.held_rows(N, itemsize, align, gpu)
-    return held and Launch(
+    held = tiling.held_rows(N, itemsize)
+    if held is None:
+        return None
+    return Launch(
         kernels.activation_codes, index, (layout.cdiv(M, held.rows),), "each row is read once and held in registers",
-        M, N, strides, NAME=name, FORMAT=FORMATS[codes], NATIVE=native_encode(gpu), ROWS=held.rows,
-        BLOCK=held.block, CHUNKS=held.chunks, ALIGN=align, num_warps=held.warps,
+        M, N, strides, NAME=name, FORMAT=FORMATS[codes], NATIVE=native_encode(gpu), T=held, ALIGN=align,
+        num_warps=held.threads // gpu.warp,
     )  # fmt: skip
 
 

@@ -7,17 +7,31 @@ import torch
 from torch import Tensor
 
 from onepass.norm import form
-from onepass.norm.cpu import kernels
+from onepass.norm.cpu import backward, forward
 from onepass.quant.constants import FORMATS
 from onepass.runtime import layout
 from onepass.runtime.cpu_pages import expect_writes
-from onepass.runtime.cpu_rows import KINDS, MODELS, addresses
+from onepass.runtime.cpu_rows import KINDS, MODELS, addressing
 from onepass.runtime.cpu_threads import spreading
 
 Fill = Callable[..., None]
 
 # The parts of a weight gradient are set by the shape alone, so that the thread count cannot change the bits.
-_MAX_PARTS, _PART_SIZE, _PART_ROWS = 64, 1 << 15, 8
+_MAX_PARTS, _PART_SIZE, _PART_ROWS = 64, 1 << 15, 64
+
+
+# Few partial sums are added up by the thread that ends last, in memory that is kept for the next call.
+_SMALL_PARTIALS = 1 << 14
+_spare: list[tuple[Tensor, int]] = []
+
+
+def _small_partials() -> tuple[Tensor, int]:
+    """A counter at zero, and from the next cache line on, room for the sums."""
+    try:
+        return _spare.pop()
+    except IndexError:
+        memory = torch.zeros(8 + _SMALL_PARTIALS, dtype=torch.float64, device="cpu")
+        return memory, memory.data_ptr()
 
 
 def _places(tensors: Sequence[Tensor | None], M: int, N: int) -> tuple[tuple[int, int, int], ...]:
@@ -37,7 +51,7 @@ def norm(
     codes, places = FORMATS[dtype].numbers if dtype in FORMATS else None, _places(tensors, M, N)
     written = layout.compute_type(input.dtype) if codes else dtype
     models = MODELS[(input if residual is None else residual).dtype], MODELS[written]
-    run = spreading(kernels.norm_forward, M, N + 32)
+    run, addresses = spreading(forward.norm_forward, M, N + 32), addressing((*tensors, *results))
 
     def fill(*given: Tensor | None) -> None:
         run(models, addresses(given), places, N, centre, eps, offset or -0.0, codes)
@@ -47,7 +61,7 @@ def norm(
 
 def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:
     tensors = input, weight, bias, None, None
-    norm(*tensors, 1, True, 0.0, eps, output.dtype, False)(*tensors, output, None, None, None)
+    norm(*tensors, 1, True, 0.0, eps, output.dtype, False, output, None, None, None)(*tensors, output, None, None, None)
 
 
 def norm_backward(
@@ -60,20 +74,28 @@ def norm_backward(
     (M, N), tensors = form.sizes(total, dims), (grad, total_grad, total, weight, bias, gate, input)
     shares = [form.sharing(operand, M, N) for operand in (weight, bias, gate)]
     summed, group_rows = form.summed(shares, results[1:4]), form.group_rows(M, *shares)
-    slots = tuple(summed.index(which) if which in summed else -1 for which in range(3))
-    part_rows = max(layout.cdiv(M, _MAX_PARTS), _PART_SIZE // N, _PART_ROWS if summed else 1)
+    slots = form.slots(summed)
+    part_rows = max(layout.cdiv(M, _MAX_PARTS), _PART_SIZE // N, min(_PART_ROWS, max(M // 8, 4)) if summed else 1)
     per_group, places = layout.cdiv(group_rows, part_rows), _places((*tensors, results[4]), M, N)
     parts, models = M // group_rows * per_group, (MODELS[total.dtype], MODELS[grad.dtype])
-    run, finishing = spreading(kernels.norm_backward, parts, 2 * min(part_rows, group_rows) * (N + 32)), []
-    for which in summed:
-        share, strips = shares[which].repeat // group_rows * per_group, layout.cdiv(N, kernels.STRIP)
-        finish = spreading(kernels.norm_parameter_grads, parts // share * strips, share * min(N, kernels.STRIP))
-        finishing.append((finish, MODELS[results[1 + which].dtype], share, 9 + which))
+    each = tuple(max(share.repeat // group_rows, 1) * per_group for share in shares)
+    run = spreading(backward.norm_backward, parts, 2 * min(part_rows, group_rows) * (N + 32))
+    finish = spreading(backward.norm_parameter_grads, layout.cdiv(N, backward.STRIP), parts * min(N, backward.STRIP))
+    settings, size = (
+        (places, N, centre, offset or -0.0, group_rows, part_rows, parts, slots, each),
+        parts * len(summed) * N,
+    )
+    addresses = addressing((*tensors, stats, *results))
 
-    def fill(*given: Tensor | None) -> None:
-        at, partials = addresses(given), torch.empty(parts * len(summed) * N, dtype=torch.float64, device="cpu")
-        run(models, at, places, N, centre, offset or -0.0, group_rows, part_rows, partials.data_ptr(), slots)
-        for slot, (finish, model, share, position) in enumerate(finishing):
-            finish(model, partials.data_ptr() + 8 * N * slot, len(summed) * N, share, N, at[position])
+    def fill_small(*given: Tensor | None) -> None:
+        memory, address = _small_partials()
+        run(models, addresses(given), address + 64, address, *settings)
+        _spare.append((memory, address))
 
+    def fill_large(*given: Tensor | None) -> None:
+        at, partials = addresses(given), torch.empty(size, dtype=torch.float64, device="cpu")
+        run(models, at, partials.data_ptr(), 0, *settings)
+        finish(wide, at, partials.data_ptr(), places, N, parts, slots, each)
+
+    fill, wide = fill_small if size <= _SMALL_PARTIALS else fill_large, MODELS[stats.dtype]
     return form.reading_gradient_rows(expect_writes(fill, results), (*tensors[:4], None, *tensors[5:]), stats, N)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from onepass.norm.gpu.rows import OWN, shared_start, shrink_factor, split_mean, weights
 from onepass.runtime.gpu_math import aligned, begin, widen
-from onepass.runtime.gpu_rows import read, row_sums, spans, trimmed, write
+from onepass.runtime.gpu_rows import every, read, row_sums, spans, trimmed, write
 
 
 class _Row(NamedTuple):
@@ -53,23 +53,24 @@ def _column_sums(tile: tl.tensor) -> tl.tensor:
         return _column_sums(top + bottom)
 
 
-@triton.jit(do_not_specialize=["weight_repeat"])
+@triton.jit(do_not_specialize=["weight_divisor"])
 def norm_row_sums(
     dy: tl.tensor, x: tl.tensor, weight: tl.tensor, stats: tl.tensor, sums: tl.tensor, N: tl.tensor,
-    offset: tl.float64, strides: tl.tuple, weight_repeat: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr,
+    offset: tl.float64, strides: tl.tuple, weight_divisor: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each segment of a long row, its share of the two sums that every element of the input gradient needs."""
     begin()
-    item, segments = tl.program_id(0), tl.cdiv(N, SEGMENT)
+    # Backwards, so that the next kernel starts with what this one leaves in the cache.
+    item, segments = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(N, SEGMENT)
     rows, start = (item // segments).to(tl.int64) + tl.arange(0, 1), item % segments * SEGMENT
-    row, offset = _recall(_fetch(x, stats, rows, strides[2], rows >= 0)), tl.full((), offset, stats.dtype.element_ty)
+    row, offset = _recall(_fetch(x, stats, rows, strides[2], every(1))), tl.full((), offset, stats.dtype.element_ty)
     plain, weighted = tl.zeros((1, 4096), offset.dtype), tl.zeros((1, 4096), offset.dtype)
     for left in range(start, tl.minimum(start + SEGMENT, N), 4096):
-        span = spans(left, rows >= 0, aligned(N, ALIGN), 4096, 1)[0]
+        span = spans(left, every(1), aligned(N, ALIGN), 4096, 1, 1)[0]
         g = read(dy + rows * aligned(strides[0], ALIGN), span)
         if weight is not None:
-            mine = weight + shared_start(rows, aligned(strides[3], ALIGN), weight_repeat, F.weight)
+            mine = weight + shared_start(rows, aligned(strides[3], ALIGN), weight_divisor, F.weight, F)
             g *= weights(mine, span, offset, F)
         plain, weighted = plain + g, tl.fma(g, _normed(x + rows * aligned(strides[2], ALIGN), row, span, F), weighted)
     plain, weighted = row_sums(plain, weighted)
@@ -77,25 +78,41 @@ def norm_row_sums(
 
 
 @triton.jit
-def _gathered(total: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, at: tl.tensor, span: tl.tuple) -> tl.tensor:
+def _gathered(
+    total: tl.tensor, a: tl.tensor, b: tl.tensor, out: tl.tensor, at: tl.tensor, span: tl.tuple, SLOT: tl.constexpr
+) -> tl.tensor:  # fmt: skip
     """`total + a * b`; but an operand with a row for each of the input's has its gradient `out` written at once."""
-    if out is not None:
+    if out is not None and SLOT < 0:
         write(out + at, span, a * b)
     return tl.fma(a, b, total)
 
 
-@triton.jit(do_not_specialize=["group_rows", "walkers", "weight_repeat", "gate_repeat"])
+@triton.jit
+def _leave(
+    pieces: tl.tuple, out: tl.tensor, partials: tl.tensor, part: tl.tensor, left: tl.tensor, N: tl.tensor,
+    SLOTS: tl.constexpr, WHICH: tl.constexpr,
+) -> None:  # fmt: skip
+    if SLOTS[WHICH] >= 0:
+        COUNT: tl.constexpr = (SLOTS[0] >= 0) + (SLOTS[1] >= 0) + (SLOTS[2] >= 0)
+        row = tl.cast(part, tl.int64)
+        mine = out + row * N if partials is None else partials + (row * COUNT + SLOTS[WHICH]) * N
+        for i in tl.static_range(len(pieces)):
+            cols = left + i * pieces[i].shape[1] + tl.arange(0, pieces[i].shape[1])
+            tl.store(mine + cols, _column_sums(pieces[i]), cols < N)
+
+
+@triton.jit(do_not_specialize=["group_rows", "walkers", "weight_divisor", "gate_divisor"])
 def norm_backward(
     dy: tl.tensor, d_later: tl.tensor, x: tl.tensor, weight: tl.tensor, gate: tl.tensor, source: tl.tensor,
     stats: tl.tensor, sums: tl.tensor, dx: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor, d_gate: tl.tensor,
     d_source: tl.tensor, partials: tl.tensor, group_rows: tl.tensor, walkers: tl.tensor, N: tl.tensor,
-    per_N: tl.float64, offset: tl.float64, strides: tl.tuple, weight_repeat: tl.tensor, gate_repeat: tl.tensor,
-    F: tl.constexpr, T: tl.constexpr, SUMMED: tl.constexpr, ALIGN: tl.constexpr,
+    per_N: tl.float64, offset: tl.float64, strides: tl.tuple, weight_divisor: tl.tensor, gate_divisor: tl.tensor,
+    F: tl.constexpr, T: tl.constexpr, SLOTS: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is what was normalised, and `d_later` the gradient from its other uses. `source` is what the gate scaled.
 
     Each group of rows has `walkers` programs for each strip of columns. They leave their parts of the gradients that
-    are SUMMED, numbered weight 0, bias 1 and gate 2, in `partials`.
+    have SLOTS in `partials`; with no `partials`, each part is a whole row of its gradient.
     """
     begin()
     COMPUTE: tl.constexpr = stats.dtype.element_ty
@@ -106,15 +123,16 @@ def norm_backward(
         aligned(strides[2], ALIGN),
     )
     weight_stride, gate_stride = aligned(strides[3], ALIGN), aligned(strides[4], ALIGN)
+    one = tl.full((), 1, COMPUTE)
     strips = tl.cdiv(N, T.block * T.chunks) if T.segment else 1
     part, left = tl.program_id(0) // strips, tl.program_id(0) % strips * (T.block * T.chunks)
     top = (part // walkers).to(tl.int64) * group_rows
     if weight is not None and F.weight != OWN:
-        weight += shared_start(top, weight_stride, weight_repeat, F.weight)
+        weight += shared_start(top, weight_stride, weight_divisor, F.weight, F)
     if gate is not None and F.gate != OWN:
-        gate += shared_start(top, gate_stride, gate_repeat, F.gate)
+        gate += shared_start(top, gate_stride, gate_divisor, F.gate, F)
     HELD: tl.constexpr = weight is not None and F.weight != OWN and T.holds_weight
-    where = spans(left, tl.full((T.rows,), True, tl.int1), N, T.block, T.chunks)
+    where = spans(left, every(T.rows), N, T.block, T.chunks, T.edges)
     held, by_weight, by_bias, by_gate = (), (), (), ()
     for i in tl.static_range(T.chunks):
         if HELD:
@@ -128,7 +146,8 @@ def norm_backward(
     steps = tl.cast((group_rows - 1) // T.rows + 1, tl.int32)
     for step in tl.range(part % walkers, steps, walkers, num_stages=T.stages):
         rows = top + tl.cast(step, tl.int64) * T.rows + tl.arange(0, T.rows)
-        where, row, ahead = spans(left, rows < end, N, T.block, T.chunks), _recall(fetched), rows + walkers * T.rows
+        where = spans(left, rows < end if T.rows > 1 else every(1), N, T.block, T.chunks, T.edges)
+        row, ahead = _recall(fetched), rows + walkers * T.rows
         fetched = _fetch(x, stats, ahead, x_stride, ahead < end)  # by hand: Triton cannot pipeline a 16-bit load
         normed, g, next_weight, next_bias, next_gate = (), (), (), (), ()
         for i in tl.static_range(T.chunks):
@@ -142,8 +161,8 @@ def norm_backward(
                 g += (
                     grad * weights(weight + rows * weight_stride if F.weight == OWN else weight, where[i], offset, F),
                 )
-            next_weight += (_gathered(by_weight[i], grad, normed[i], d_weight, rows * N, where[i]),)
-            next_bias += (_gathered(by_bias[i], grad, tl.full((), 1, COMPUTE), d_bias, rows * N, where[i]),)
+            next_weight += (_gathered(by_weight[i], grad, normed[i], d_weight, rows * N, where[i], SLOTS[0]),)
+            next_bias += (_gathered(by_bias[i], grad, one, d_bias, rows * N, where[i], SLOTS[1]),)
         by_weight, by_bias = next_weight, next_bias
 
         if sums is None:
@@ -162,7 +181,7 @@ def norm_backward(
                 d_total += read(d_later + rows * later_stride, where[i])
             if source is not None:
                 gated = read(source + rows * aligned(strides[5], ALIGN), where[i])
-                next_gate += (_gathered(by_gate[i], d_total, gated, d_gate, rows * N, where[i]),)
+                next_gate += (_gathered(by_gate[i], d_total, gated, d_gate, rows * N, where[i], SLOTS[2]),)
             if d_source is not None and gate is not None:
                 factor = read(gate + rows * gate_stride if F.gate == OWN else gate, where[i])
                 write(d_source + rows * N, where[i], d_total * factor)
@@ -173,12 +192,9 @@ def norm_backward(
         if source is not None:
             by_gate = next_gate
 
-    gathered = by_weight, by_bias, by_gate
-    for slot in tl.static_range(len(SUMMED)):
-        mine = partials + (part.to(tl.int64) * len(SUMMED) + slot) * N
-        for i in tl.static_range(T.chunks):
-            cols = left + i * T.block + tl.arange(0, T.block)
-            tl.store(mine + cols, _column_sums(gathered[SUMMED[slot]][i]), cols < N)
+    _leave(by_weight, d_weight, partials, part, left, N, SLOTS, 0)
+    _leave(by_bias, d_bias, partials, part, left, N, SLOTS, 1)
+    _leave(by_gate, d_gate, partials, part, left, N, SLOTS, 2)
 
 
 @triton.jit(do_not_specialize=["parts", "first_share", "second_share", "third_share"])

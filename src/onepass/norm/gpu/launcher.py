@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass.norm import form, plan
-from onepass.norm.form import OWN, Form, Sharing
+from onepass.norm.form import GROUPED, OWN, Form, Sharing
 from onepass.norm.gpu import backward
 from onepass.norm.gpu.forward import norm_forward
 from onepass.norm.gpu.split import norm_split
@@ -20,8 +20,16 @@ from onepass.runtime.launch import Launch, prepared
 Fill = Callable[..., None]
 
 
-def _form(centre: bool, offset: float, shares: Sequence[Sharing], codes: Format | None) -> Form:
-    return Form(centre, offset != 0, shares[0].kind, shares[1].kind, shares[2].kind, codes)
+def _form(centre: bool, offset: float, shares: Sequence[Sharing], codes: Format | None, M: int) -> Form:
+    return Form(centre, offset != 0, shares[0].kind, shares[1].kind, shares[2].kind, codes, M >= 2**31)
+
+
+def _divisor(share: Sharing, F: Form) -> int:
+    """`share.repeat` as `rows.shared_start` takes it. Below 2**31 rows, a multiplier and a shift stand for it."""
+    if F.many_rows or share.kind != GROUPED:
+        return share.repeat if share.kind == GROUPED else 0
+    shift = 31 + (share.repeat - 1).bit_length()
+    return layout.cdiv(1 << shift, share.repeat) << 6 | shift
 
 
 @prepared
@@ -30,10 +38,16 @@ def _forward(
     shares: tuple[Sharing, ...],
 ) -> tuple[Launch, ...]:  # fmt: skip
     gpu, align = device.facts(index), layout.alignment(N, *strides)
-    scalars = M, N, 1 / N, eps, offset, strides, *(share.repeat for share in shares)
-    if chosen := plan.forward(N, itemsize, align, F, gpu):
+    scalars = M, N, 1 / N, eps, offset, strides, *(_divisor(share, F) for share in shares)
+    if chosen := plan.forward(M, N, itemsize):
         tile, grid = chosen.tile, (layout.cdiv(M, chosen.tile.rows),)
-        options = {"F": F, "T": tile, "ALIGN": align, "NATIVE": native_encode(gpu), "num_warps": chosen.warps}
+        options = {
+            "F": F,
+            "T": tile,
+            "ALIGN": align,
+            "NATIVE": native_encode(gpu),
+            "num_warps": tile.threads // gpu.warp,
+        }
         return (Launch(norm_forward, index, grid, chosen.reason, *scalars, **options),)
     segments, reason = M * layout.cdiv(N, plan.SEGMENT), "the row is too long for one program"
     options = {"F": replace(F, codes=None), "SEGMENT": plan.SEGMENT, "ALIGN": align, "num_warps": 256 // gpu.warp}
@@ -65,7 +79,7 @@ def norm(
         return form.fill_empty
     (M, N), tensors = form.sizes(input, dims), (input, weight, bias, residual, gate)
     shares = tuple(form.sharing(operand, M, N) for operand in (weight, bias, gate))
-    F, strides = _form(centre, offset, shares, FORMATS.get(dtype)), tuple(layout.row_strides(tensors, N))
+    F, strides = _form(centre, offset, shares, FORMATS.get(dtype), M), tuple(layout.row_strides(tensors, N))
     itemsize = max(tensor.element_size() for tensor in (input, *results[:2]) if tensor is not None)
     launches = _forward(input.get_device(), itemsize, F, M, N, eps, offset, strides, shares)
     steps = [launch.for_one_signature() for launch in launches]
@@ -83,22 +97,24 @@ def _backward(
     shares: tuple[Sharing, ...], summed: tuple[int, ...],
 ) -> tuple[Launch | None, Launch, Launch | None, int]:  # fmt: skip
     gpu, align, group_rows = device.facts(index), layout.alignment(N, *strides), form.group_rows(M, *shares)
-    chosen = plan.backward(M // group_rows, group_rows, N, load, align, gpu)
+    chosen = plan.backward(M // group_rows, group_rows, N, load, gpu)
     tile, parts = chosen.tile, M // group_rows * chosen.walkers
     summing = finish = None
     if tile.segment:
         summing = Launch(
             backward.norm_row_sums, index, (M * layout.cdiv(N, tile.segment),), chosen.reason, N, offset, strides,
-            shares[0].repeat, F=F, SEGMENT=tile.segment, ALIGN=align, num_warps=256 // gpu.warp,
+            _divisor(shares[0], F), F=F, SEGMENT=tile.segment, ALIGN=align, num_warps=256 // gpu.warp,
         )  # fmt: skip
     main = Launch(
         backward.norm_backward, index, (parts * layout.cdiv(N, tile.block * tile.chunks),), chosen.reason, group_rows,
-        chosen.walkers, N, 1 / N, offset, strides, shares[0].repeat, shares[2].repeat, F=F, T=tile, SUMMED=summed,
-        ALIGN=align, num_warps=chosen.warps, maxnreg=min(65536 // chosen.resident & -8, 255), overlap=False,
+        chosen.walkers, N, 1 / N, offset, strides, _divisor(shares[0], F), _divisor(shares[2], F), F=F, T=tile,
+        SLOTS=form.slots(summed),
+        ALIGN=align, num_warps=tile.threads // gpu.warp,
+        maxnreg=min(65536 // chosen.resident & -8, 255),
     )  # fmt: skip
-    if summed:
-        each = [shares[slot].repeat // group_rows * chosen.walkers for slot in summed]
-        adding = plan.parameter_grads(min(each), N)
+    each = [shares[which].repeat // group_rows * chosen.walkers for which in summed]
+    if max(each, default=1) > 1:
+        adding = plan.parameter_grads(min(each))
         grid = (parts // min(each) * layout.cdiv(N, adding.block), len(summed))
         finish = Launch(
             backward.norm_parameter_grads, index, grid, adding.reason, parts, N, *(each * 3)[:3], **adding.constants
@@ -116,7 +132,7 @@ def norm_backward(
     (M, N), tensors = form.sizes(total, dims), (grad, total_grad, total, weight, gate, input)
     shares = tuple(form.sharing(operand, M, N) for operand in (weight, bias, gate))
     summed = form.summed(shares, results[1:4])
-    F, strides = _form(centre, offset, shares, None), tuple(layout.row_strides(tensors, N))
+    F, strides = _form(centre, offset, shares, None, M), tuple(layout.row_strides(tensors, N))
     sizes = [0 if tensor is None else tensor.element_size() for tensor in tensors]
     load = plan.Load(max(sizes[:3]), sum(sizes) - sizes[3], sizes[3], F.weight == OWN, len(summed))
     *launches, parts = _backward(total.get_device(), load, F, M, N, offset, strides, shares, summed)
@@ -133,8 +149,7 @@ def norm_backward(
             summing(dy, x, weight, stats, sums)
         if finish is not None:
             partials = stats.new_empty(parts * len(summed) * N)
-        direct = [None if slot in summed else gradient for slot, gradient in enumerate(gradients)]
-        main(dy, d_later, x, weight, gate, source, stats, sums, dx, *direct, partials)
+        main(dy, d_later, x, weight, gate, source, stats, sums, dx, *gradients, partials)
         if finish is not None:
             finish(partials, *[gradients[slot] for slot in summed], *unused)
 

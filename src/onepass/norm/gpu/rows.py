@@ -8,7 +8,7 @@ import triton.language as tl
 from onepass.norm import constants, form
 from onepass.quant.gpu_math import encode_scaled
 from onepass.runtime.gpu_math import aligned, constant, divide, widen
-from onepass.runtime.gpu_rows import at, read, row_sums, trimmed, write
+from onepass.runtime.gpu_rows import read, row_sums, trimmed, write
 
 _SHRINK_32, _SHRINK_64 = tl.constexpr(constants.SHRINK_32), tl.constexpr(constants.SHRINK_64)
 GROUPED, OWN = tl.constexpr(form.GROUPED), tl.constexpr(form.OWN)
@@ -40,34 +40,36 @@ class Operands(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """`strides` are those of the first five operands, and `repeats` those of weight, bias and gate."""
+    """`strides` are those of the first five operands, and `divisors` those of weight, bias and gate."""
 
     N: tl.tensor
     per_N: tl.tensor
     eps: tl.tensor
     offset: tl.tensor
     strides: tl.tuple
-    repeats: tl.tuple
+    divisors: tl.tuple
 
 
 @triton.jit
 def numbers(
-    x: tl.tensor, N: tl.tensor, reals: tl.tuple, strides: tl.tuple, repeats: tl.tuple, ALIGN: tl.constexpr
+    x: tl.tensor, N: tl.tensor, reals: tl.tuple, strides: tl.tuple, divisors: tl.tuple, ALIGN: tl.constexpr
 ) -> Numbers:
     COMPUTE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     known = ()
     for i in tl.static_range(len(strides)):
         known += (aligned(strides[i], ALIGN),)
     per_N, eps, offset = tl.full((), reals[0], COMPUTE), tl.full((), reals[1], COMPUTE), tl.full((), reals[2], COMPUTE)
-    return Numbers(aligned(N, ALIGN), per_N, eps, offset, known, repeats)
+    return Numbers(aligned(N, ALIGN), per_N, eps, offset, known, divisors)
 
 
 @triton.jit
-def shared_start(rows: tl.tensor, stride: tl.tensor, repeat: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def shared_start(
+    rows: tl.tensor, stride: tl.tensor, divisor: tl.tensor, KIND: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
     if KIND == OWN:
         return rows * stride
-    elif KIND == GROUPED:
-        return rows // repeat * stride
+    elif KIND == GROUPED:  # a division would hold up the whole program
+        return (rows // divisor if F.many_rows else (rows * (divisor >> 6)) >> (divisor & 63)) * stride
     else:
         return 0
 
@@ -77,10 +79,10 @@ def starts(rows: tl.tensor, n: Numbers, F: tl.constexpr) -> Starts:
     return Starts(
         rows,
         rows * n.strides[0],
-        shared_start(rows, n.strides[1], n.repeats[0], F.weight),
-        shared_start(rows, n.strides[2], n.repeats[1], F.bias),
+        shared_start(rows, n.strides[1], n.divisors[0], F.weight, F),
+        shared_start(rows, n.strides[2], n.divisors[1], F.bias, F),
         rows * n.strides[3],
-        shared_start(rows, n.strides[4], n.repeats[2], F.gate),
+        shared_start(rows, n.strides[4], n.divisors[2], F.gate, F),
         rows * n.N,
     )
 
@@ -96,11 +98,11 @@ def _summed(x: tl.tensor, residual: tl.tensor, gate: tl.tensor, o: Operands) -> 
 
 
 @triton.jit
-def first_values(o: Operands, live: tl.tensor) -> tl.tensor:
-    x = widen(tl.load(o.x + o.at.x, live, 0.0))
+def first_values(o: Operands) -> tl.tensor:
+    x = widen(tl.load(o.x + o.at.x))
     if o.residual is not None:
-        gate = None if o.gate is None else widen(tl.load(o.gate + o.at.gate + 0 * o.at.rows, live, 0.0))
-        x = _summed(x, widen(tl.load(o.residual + o.at.residual, live, 0.0)), gate, o)
+        gate = None if o.gate is None else widen(tl.load(o.gate + o.at.gate + 0 * o.at.rows))
+        x = _summed(x, widen(tl.load(o.residual + o.at.residual)), gate, o)
     return x
 
 
@@ -118,10 +120,10 @@ def load(o: Operands, where: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.tup
 
 
 @triton.jit
-def store_total(o: Operands, where: tl.tuple, pieces: tl.tuple) -> None:
+def store_total(o: Operands, where: tl.tuple, pieces: tl.tuple, live: tl.tensor) -> None:
     if o.total is not None:
         for i in tl.static_range(len(where)):
-            write(o.total + o.at.dense, where[i], pieces[i])
+            write(o.total + o.at.dense, where[i], pieces[i], live)
 
 
 @triton.jit
@@ -210,7 +212,7 @@ def store(
 ) -> None:  # fmt: skip
     for i in tl.static_range(len(where)):
         y = pieces[i] if F.codes is None else encode_scaled(pieces[i].to(tl.float32), scale[:, None], F.codes, NATIVE)
-        tl.store(at(o.y + o.at.dense, where[i]), y, where[i][1] & good[:, None])
+        write(o.y + o.at.dense, where[i], y, good)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from onepass.norm.gpu import rows as steps
 from onepass.norm.gpu.forward import stream
 from onepass.norm.gpu.rows import Numbers, Operands
 from onepass.runtime.gpu_math import begin, divide
-from onepass.runtime.gpu_rows import read, spans
+from onepass.runtime.gpu_rows import every, read, spans
 
 
 @triton.jit
@@ -21,11 +21,11 @@ def _store_triple(at: tl.tensor, values: tl.tuple) -> None:
 
 
 @triton.jit
-def _measure(o: Operands, where: tl.tuple, live: tl.tensor, count: tl.tensor, at: tl.tensor, F: tl.constexpr) -> None:
+def _measure(o: Operands, where: tl.tuple, count: tl.tensor, at: tl.tensor, F: tl.constexpr) -> None:
     pieces = steps.load(o, where)
-    steps.store_total(o, where, pieces)
+    steps.store_total(o, where, pieces, None)
     per_count = divide(tl.full((), 1, count.dtype), count)
-    centre, rest, square = steps.held_moments(pieces, where, steps.first_values(o, live), per_count, F, True)
+    centre, rest, square = steps.held_moments(pieces, where, steps.first_values(o), per_count, F, True)
     _store_triple(at, (centre, rest, (square - rest * rest) * count))
 
 
@@ -40,9 +40,7 @@ def _segments(parts: tl.tensor, start: tl.tensor, origin: tl.tensor, N: tl.tenso
 
 
 @triton.jit
-def _combine(
-    o: Operands, live: tl.tensor, n: Numbers, parts: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr
-) -> None:
+def _combine(o: Operands, n: Numbers, parts: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr) -> None:
     segments, origin = tl.cdiv(n.N, SEGMENT), tl.load(parts)
     total, squares = tl.zeros((1, 512), origin.dtype), tl.zeros((1, 512), origin.dtype)
     for start in range(0, segments, 512):
@@ -56,33 +54,33 @@ def _combine(
     centre, rest = steps.split_mean(origin, shifted)
     rstd, fits = steps.inverse_deviation(variance, n.eps, True), variance < float("inf")
     _store_triple(parts + 3 * segments, (tl.where(fits, centre, float("nan")), rest, rstd))
-    steps.save(o, (centre - steps.first_values(o, live)) + rest if F.centre else rest, rstd, None, fits)
+    steps.save(o, (centre - steps.first_values(o)) + rest if F.centre else rest, rstd, None, fits)
     if tl.max(fits.to(tl.int32), 0) == 0:
-        stream(o, live, n, None, F, 4096, 1, False, True)
+        stream(o, n, F, 4096, 1, False, True)
 
 
-@triton.jit(do_not_specialize=["M", "weight_repeat", "bias_repeat", "gate_repeat"])
+@triton.jit(do_not_specialize=["M", "weight_divisor", "bias_divisor", "gate_divisor"])
 def norm_split(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, y: tl.tensor,
     total: tl.tensor, stats: tl.tensor, scale: tl.tensor, parts: tl.tensor, M: tl.tensor, N: tl.tensor,
-    per_N: tl.float64, eps: tl.float64, offset: tl.float64, strides: tl.tuple, weight_repeat: tl.tensor,
-    bias_repeat: tl.tensor, gate_repeat: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr, ALIGN: tl.constexpr,
+    per_N: tl.float64, eps: tl.float64, offset: tl.float64, strides: tl.tuple, weight_divisor: tl.tensor,
+    bias_divisor: tl.tensor, gate_divisor: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr, ALIGN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
-    n = steps.numbers(x, N, (per_N, eps, offset), strides, (weight_repeat, bias_repeat, gate_repeat), ALIGN)
+    n = steps.numbers(x, N, (per_N, eps, offset), strides, (weight_divisor, bias_divisor, gate_divisor), ALIGN)
     segments = tl.cdiv(n.N, SEGMENT)
     # The last step runs backwards, to start with what the first one left in the cache.
     item = tl.num_programs(0) - 1 - tl.program_id(0) if STEP == "normalise" else tl.program_id(0)
     row = (item if STEP == "combine" else item // segments).to(tl.int64) + tl.arange(0, 1)
     o = Operands(x, weight, bias, residual, gate, y, total, stats, scale, steps.starts(row, n, F))
-    live, start, parts = row < M, item % segments * SEGMENT, parts + 3 * (segments + 1) * row
-    where = spans(start, live, n.N, SEGMENT, 1)
+    start, parts = item % segments * SEGMENT, parts + 3 * (segments + 1) * row
+    where = spans(start, every(1), n.N, SEGMENT, 1, 1)
     if STEP == "measure":
         count = tl.minimum(n.N - start, SEGMENT).to(n.eps.dtype)
-        _measure(o, where, live, count, parts + 3 * (item % segments), F)
+        _measure(o, where, count, parts + 3 * (item % segments), F)
     elif STEP == "combine":
-        _combine(o, live, n, parts, F, SEGMENT)
+        _combine(o, n, parts, F, SEGMENT)
     else:
         at = parts + 3 * segments
         centre, rest, rstd = tl.load(at), tl.load(at + 1), tl.load(at + 2)
