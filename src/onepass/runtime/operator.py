@@ -209,4 +209,4 @@ class Operator:
             gradient.setup_context(ctx, args, results)
             return results
 
-        return autograd_function(self.title, forward, gradient.differentiate)
+        return autograd_function(self.title, forward, lambda ctx, *grads: gradient.differentiate(ctx, *grads))
