@@ -64,6 +64,7 @@ def seeded():
     onepass.runtime.backends.warn_once.cache_clear()
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("huge"):

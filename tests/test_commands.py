@@ -111,7 +111,14 @@ def test_gpt2_example_from_a_saved_block(tmp_path):
     assert code == 0 and len(errors) == 4 and all(1e-3 < error < 0.06 for error in errors)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_gradient_error_example(tmp_path):
+    code, output = example("gradient_error.py", "--steps", 2, "--out", tmp_path / "a.png")
+    composed, pytorch, ours = (float(line.split()[-1]) for line in output.splitlines()[-3:])
+    assert code == 0 and 0 < ours < composed and ours < 1.1 * pytorch
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/accelerate.md"])
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

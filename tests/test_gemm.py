@@ -60,7 +60,7 @@ def test_any_size(on, shape, dtype):
     assert K or torch.equal(result, bias.expand(M, N))
 
 
-@pytest.mark.parametrize(("a_per", "w_per"), itertools.product(PERS, PERS), ids=str)
+@pytest.mark.parametrize(("a_per", "w_per"), list(itertools.product(PERS, PERS)), ids=str)
 def test_every_pair_of_scales(on, a_per, w_per):
     dtype = INT8 if (PERS.index(a_per) + PERS.index(w_per)) % 2 else E4M3
     check(operand(on, 2, 65, 300, dtype=dtype, per=a_per), operand(on, 136, 300, dtype=dtype, per=w_per))

@@ -98,8 +98,9 @@ def test_every_hopper_configuration(on_triton, kind, N):
     for M, plan in tiles.values():
         run(on_triton, kind, plan, M, N, 2704)  # more steps than any ring has stages, and a ragged last one
         if not plan.tile.partial and M == 200:
-            run(on_triton, kind, plan, 79, N, 400)  # consumers that overlap each other
-            run(on_triton, kind, plan, 9400, N, 400)  # several tiles for each program, and half tiles
+            K = 784 if plan.tile.overlapped else 400  # the planner only offers that tile from six steps up
+            run(on_triton, kind, plan, 79, N, K)  # consumers that overlap each other
+            run(on_triton, kind, plan, 9400, N, K)  # several tiles for each program, and half tiles
 
 
 @pytest.mark.gpu

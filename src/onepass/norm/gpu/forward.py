@@ -6,8 +6,16 @@ import triton.language as tl
 from onepass.norm.gpu import rows as steps
 from onepass.norm.gpu.rows import Numbers, Operands
 from onepass.quant.gpu_math import largest_magnitude, magnitudes, scale_for
-from onepass.runtime.gpu_math import begin, constant, reciprocal
+from onepass.runtime.gpu_math import begin, constant, prefetch, reciprocal
 from onepass.runtime.gpu_rows import every, my_rows, row_sums, spans, trimmed
+
+
+@triton.jit
+def _expect(rows: tl.tensor, N: tl.tensor, T: tl.constexpr) -> None:
+    """Modulation is seldom in the cache, and there are no registers to load it into until the sums are done."""
+    LINE: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
+    LINES: tl.constexpr = triton.next_power_of_2((T.block * T.chunks + LINE - 1) // LINE)
+    prefetch(rows[:, None] + tl.minimum(LINE * tl.arange(0, LINES), N - 1)[None, :])
 
 
 @triton.jit
@@ -18,6 +26,10 @@ def _hold(
     PRECISE: tl.constexpr = o.y.dtype.element_ty.primitive_bitwidth > 16  # the first sum's rounding would show
     where, first = spans(0, every(T.rows), n.N, T.block, T.chunks, T.edges), steps.first_values(o)
     pieces = steps.load(o, where, T.spares_cache)
+    if F.weight >= steps.GROUPED:
+        _expect(o.weight + o.at.weight, n.N, T)
+    if F.bias >= steps.GROUPED:
+        _expect(o.bias + o.at.bias, n.N, T)
     steps.store_total(o, where, pieces, live)
     centre, rest, square = steps.held_moments(pieces, where, first, n.per_N, F, PRECISE)
     rstd, fits = steps.inverse_deviation(square - rest * rest, n.eps, PRECISE), square < float("inf")
