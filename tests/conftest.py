@@ -66,6 +66,7 @@ def seeded():
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "sm_90" not in item.name or "spills" not in item.name)  # the longest test goes first
     for item in items:
         if item.get_closest_marker("huge"):
             item.add_marker(pytest.mark.xdist_group("huge"))  # one at a time

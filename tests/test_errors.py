@@ -42,7 +42,7 @@ BAD = [
     (lambda: onepass.rms_norm(X, 4, X[0].double()), TypeError, "weight must have dtype float32 or bfloat16 or float16"),
     (lambda: onepass.add_rms_norm(X, None, 4), TypeError, "residual must be a tensor, got NoneType"),
     (lambda: onepass.add_rms_norm(X, X[:1], 4), ValueError, "residual must have shape .2, 4., got .1, 4."),
-    (lambda: onepass.add_layer_norm(X, X.half(), 4), TypeError, "residual must have dtype float32, got torch.float16"),
+    (lambda: onepass.add_layer_norm(X, X.double(), 4), TypeError, "residual must have dtype float32 or .*, got"),
     (lambda: onepass.add_layer_norm(X, X, 4, gate=ones(3, 4)), ValueError, "gate must have shape .4,. or .2, 4., got"),
     (lambda: onepass.ada_layer_norm(X[None], X, X), ValueError, "scale must .* or .1, 1, 4. or .1, 2, 4., got .2, 4"),
     (lambda: onepass.ada_layer_norm(X, X, None), TypeError, "shift must be a tensor, got NoneType"),

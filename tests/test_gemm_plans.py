@@ -1,5 +1,7 @@
 """The planner's rules, and the correctness of every configuration that it can pick."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from test_gemm import E4M3, INT8, check, operand
@@ -71,7 +73,8 @@ def test_every_amd_configuration(on_triton, kind):
     for gpu in (gpu for gpu in DEVICES.values() if gpu.amd):
         for M in 1, 2, 3, 7, 130:
             for plan in planner.candidates(problem_of(kind), M, 136, 400, gpu):
-                tiles[plan.tile] = M, plan
+                # The interpreter has no warps or stages, so tiles that differ only in those are one to it.
+                tiles[replace(plan.tile, warps=0, stages=0) if on_triton.interpreted else plan.tile] = M, plan
     for M, plan in tiles.values():
         if plan.tile.depth < 32 and on_triton.device == "cuda" and not torch.version.hip:
             continue  # too shallow for NVIDIA's matrix instructions; the interpreter runs these

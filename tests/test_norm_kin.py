@@ -91,7 +91,7 @@ def test_rms_norm_of_squares_that_overflow_and_of_nan(on, dtype):
 @pytest.mark.parametrize("name", ["add_layer_norm", "add_rms_norm"])
 @pytest.mark.parametrize(
     ("dtype", "stream", "gate"),
-    [(BF16, BF16, None), (BF16, F32, None), (F32, F32, [72]), (BF16, F32, [3, 72]), (BF16, BF16, [3, 11, 72])],
+    [(BF16, BF16, None), (BF16, F32, None), (F32, BF16, [72]), (BF16, F32, [3, 72]), (BF16, BF16, [3, 11, 72])],
 )
 def test_added_residuals(on, name, dtype, stream, gate):
     operands = {"residual": ((3, 11, 72), stream), "weight": ([72], stream)} | ({"gate": (gate, dtype)} if gate else {})

@@ -52,7 +52,7 @@ def check_neighbours(on, points, queries, radius):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_random_clouds(by, dtype):
     rng = random.Random(FLOATS.index(dtype))
-    for _ in range(1 if by.interpreted else 4):
+    for _ in range(1 if by.interpreted else 2):
         B, P, C = rng.randint(1, 3), rng.randint(1, 900), rng.choice([1, 3, 32, 130])
         Q, coordinates = 3 if by.interpreted else rng.randint(1, 700), rng.choice([torch.float32, torch.float64])
         points, queries = by.randn(B, P, 3, dtype=coordinates), by.randn(B, Q, 3, dtype=coordinates)

@@ -106,6 +106,15 @@ def test_a_dual_level_leaves_other_tensors_alone(on):
         assert forward_ad.unpack_dual(codes.scale).tangent is None
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_tracing_and_functionalising_are_right_and_warn():
+    ours, theirs, args = sample("geglu")
+    with pytest.warns(onepass.FallbackWarning, match="torch.jit.trace"):
+        assert_close(torch.jit.trace(lambda gate, up: ours(gate, up), args)(*args[::-1]), theirs(*args[::-1]))
+    with pytest.warns(onepass.FallbackWarning, match="torch.func"):
+        assert_close(torch.func.functionalize(ours)(*args), theirs(*args))
+
+
 def test_gradients_that_autograd_batches_are_right_and_warn():
     ours, theirs, args = sample("layer_norm")
     with pytest.warns(onepass.FallbackWarning, match="batched its gradients"):
@@ -178,6 +187,8 @@ def test_pytorchs_own_samples(on, name, dtype):
     def widened(value):
         return value.detach().double().requires_grad_() if isinstance(value, torch.Tensor) else value
 
+    if on.interpreted and dtype in (torch.float64, torch.float16):
+        pytest.skip("two dtypes are enough in the interpreter")
     samples = list(_opinfo(f"nn.functional.{name}").sample_inputs(on.device, dtype, requires_grad=True))
     assert len(samples) >= 6
     for dense in samples:

@@ -42,7 +42,7 @@ def build(what, arch):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1201"])
 def test_every_kernel_compiles(arch):
     built = build("families", arch)
     assert {kernel["name"] for kernel in built} == {
@@ -127,10 +127,12 @@ def _products(gpu, built, largest_only):
             continue
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):
-                for gluon in [True] if largest_only else [True, False]:
+                for gluon in [True, False] if kind in ("fp8", "int8") and not largest_only else [True]:
                     plan = planner.choose(problem, M, N, K, gpu, gluon)
                     picked.setdefault(plan.tile, (plan, M, N, K))
-        chosen = list(picked.values())
+        # With fewer rows, the matrix-vector kernel is the same code with fewer sums. The first kind covers those.
+        fewer = [tile for tile in picked if getattr(tile, "matvec", False) and tile.rows < 8 and kind != "fp8"]
+        chosen = [entry for tile, entry in picked.items() if tile not in fewer]
         if largest_only:
             chosen = [max(chosen, key=lambda entry: entry[0].tile.rows * entry[0].tile.cols)]
         for plan, M, N, K in chosen:

@@ -17,5 +17,7 @@ if __name__ == "__main__":
                 for got in pair:
                     errors = oracles.ulps(got, true)[np.abs(true) >= 2.0**-126]
                     broken = (~np.isfinite(errors)).sum()
-                    cells.append(f"{errors[np.isfinite(errors)].max():.3g}" + (f"; {broken} not finite" if broken else ""))
+                    cells.append(
+                        f"{errors[np.isfinite(errors)].max():.3g}" + (f"; {broken} not finite" if broken else "")
+                    )
             print(f"| {name}, {str(dtype).removeprefix('torch.')} |", " | ".join(cells), "|")

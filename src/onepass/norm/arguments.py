@@ -95,8 +95,7 @@ def for_norm(
         if value is not None:
             checks.companion(name, value, (_or_float32 if strict else _alike)(input.dtype), shape, "input", input)
     if residual is not None:
-        allowed = _alike if _widened(input, centre) else _or_float32
-        checks.companion("residual", residual, allowed(input.dtype), input.shape, "input", input)
+        checks.companion("residual", residual, _alike(input.dtype), input.shape, "input", input)
     if gate is not None:
         gate = _modulation("gate", gate, input, shape)
     offset = checks.not_nan("weight_offset", offset)

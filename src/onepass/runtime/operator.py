@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C._functorch import unwrap_if_dead
+from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor, unwrap_if_dead
 from torch.autograd import forward_ad
 
 from onepass.runtime import backends, control, transforms
@@ -101,6 +101,7 @@ class Operator:
         arguments = self.overload._schema.arguments
         self.tensor_positions = [i for i, given in enumerate(arguments) if "Tensor" in str(given.type)]
         self._by_device: dict[torch.device, Callable[..., Any]] = {}
+        self._untraceable = any("Optional" in str(result.type) for result in self.overload._schema.returns)
         self._reference = self._implementation("reference")
         self._transformable = transforms.transformable(self) if batches else None
 
@@ -128,10 +129,12 @@ class Operator:
         plain = all(map(is_plain, tensors))
         if not plain and any(unwrap_if_dead(tensor) is not tensor for tensor in tensors):  # left by torch.func.vjp
             return self(*(unwrap_if_dead(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
-        if not plain and any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+        if not plain and any(map(is_legacy_batchedtensor, tensors)):
             return self._compose(args, "torch.autograd batched its gradients, which torch.func does with the kernels")
         if training and self.is_backward:
             return self._transform(args, "a second derivative was asked for")
+        if self._untraceable and torch._C._is_tracing():
+            return self._compose(args, "torch.jit.trace cannot record optional results")
         if not plain or watched():
             return self.overload(*args)
         return self._apply(*args) if training and self.gradient else self.run(*args)
@@ -189,7 +192,10 @@ class Operator:
                     result.copy_(value)
 
     def _transform(self, args: tuple[Any, ...], reason: str) -> Any:
-        return self._compose(args, reason) if self._transformable is None else self._transformable(*args)
+        levels = [level.key() for level in get_interpreter_stack() or ()]
+        if self._transformable is None or TransformType.Functionalize in levels:  # which takes no autograd.Function
+            return self._compose(args, reason)
+        return self._transformable(*args)
 
     def _compose(self, args: tuple[Any, ...], reason: str) -> Any:
         """Run the reference in full view of autograd and torch.func."""

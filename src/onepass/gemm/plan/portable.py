@@ -47,7 +47,7 @@ def _within_registers(shape: Shape, problem: Problem, wide: bool, gpu: Device) -
     if not gpu.amd:
         decoded = not (problem.integer or _native_fp8(problem, gpu))
         if problem.gated or (heavy and decoded):
-            depth = min(depth, 32 if problem.gated and decoded else 64)
+            depth = min(depth, 32 if problem.gated and (decoded or (problem.blocked and gpu.sm > 90)) else 64)
         return rows, cols, depth, 8 if rows * cols * problem.halves >= 64 * 128 else 4
     # gfx11 holds each operand twice, once in each half of a wave, and gfx10 has no matrix unit at all.
     if heavy or gpu.arch.startswith(("gfx10", "gfx11")) or problem.a is None or rows < cols:
