@@ -123,6 +123,13 @@ def test_modulation_per_sample_and_per_token(on, scale, shift):
     check(on, "ada_layer_norm", (3, 70, 72), BF16, 1.0, weight=(scale, BF16), bias=(shift, F32))
 
 
+def test_enough_programs_to_be_interleaved(on_triton):
+    x, scale = on_triton.randn(3, 23, 2048), on_triton.randn(3, 2048)
+    x[1, 5] *= 1e30
+    normed = oracles.norm(wide(x), 1, 1.0 * wide(x), eps=1e-6)[0]
+    assert_rounded_once(onepass.ada_layer_norm(x, scale, scale), (normed + 1) * wide(scale)[:, None] + normed)
+
+
 def test_one_token_for_each_sample(on):
     check(on, "ada_layer_norm", (5, 1, 40), F32, 1.0, weight=([5, 40], F32), bias=([5, 40], F32))
 

@@ -60,10 +60,11 @@ def measure(case: Case, device: torch.device, rounds: int) -> Result:
                     candidates[name] = peer
             except Exception as failure:  # a peer may need a compiler, or another chip
                 result.skipped[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
-        if device.type == "cuda" and not case.host:
-            result.microseconds = timing.gpu_microseconds(candidates, rounds)
+        if case.host:
+            result.microseconds = timing.host_microseconds(candidates, rounds, 200)
         else:
-            result.microseconds = timing.host_microseconds(candidates, rounds, 200 if case.host else 1)
+            timer = timing.gpu_microseconds if device.type == "cuda" else timing.cpu_microseconds
+            result.microseconds = timer(candidates, rounds)
     torch.cuda.empty_cache()
     return result
 

@@ -8,7 +8,7 @@ import torch
 
 from onepass.bench.case import Timed
 
-_CALLS = 20  # in one CUDA graph
+_CALLS = 20  # in one CUDA graph, or in one turn on a CPU
 _GRAPH_MICROSECONDS = 4000  # fewer calls if that many would take longer than this
 
 
@@ -55,6 +55,12 @@ def host_microseconds(candidates: Mapping[str, Timed], rounds: int, calls: int =
                 candidates[name]()
             times[name].append((time.perf_counter() - start) * 1e6 / calls)
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def cpu_microseconds(candidates: Mapping[str, Timed], rounds: int) -> dict[str, float]:
+    """Short calls are repeated within a turn, as they are on a GPU."""
+    quickest = min(host_microseconds(candidates, 1).values())
+    return host_microseconds(candidates, rounds, max(1, min(_CALLS, int(_GRAPH_MICROSECONDS / quickest))))
 
 
 def _in_turn(names: list[str], turn: int) -> list[str]:

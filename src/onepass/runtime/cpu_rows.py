@@ -1,7 +1,5 @@
 """Rows at raw addresses, whose types are only known at run time, so that one compiled kernel serves every mix."""
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -37,16 +35,6 @@ def row_at(_: Any, address: Any, model: Any, start: Any, width: Any) -> Any:
         return view._getvalue()
 
     return flat(types.intp, model, types.intp, types.intp), generate
-
-
-def addressing(tensors: Sequence[torch.Tensor | None]) -> Callable[[Sequence[Any]], tuple[int, ...]]:
-    """Gives the addresses of two or more tensors, of which the same are absent as of these; 0 for those."""
-    present = [i for i, tensor in enumerate(tensors) if tensor is not None]
-    pick, place = (
-        itemgetter(*present),
-        itemgetter(*(present.index(i) if i in present else -1 for i in range(len(tensors)))),
-    )
-    return lambda given: place((*map(torch.Tensor.data_ptr, pick(given)), 0))
 
 
 @intrinsic

@@ -6,14 +6,16 @@ when two threads call at once.
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numba
 import torch
 from numba._dispatcher import compute_fingerprint
+from torch import Tensor
 
 from onepass.runtime import control, device
 from onepass.runtime.cpu_team import in_team
@@ -21,6 +23,7 @@ from onepass.runtime.cpu_team import in_team
 _TASK_WORK = 1 << 15  # simple element operations that are worth a task of their own
 _TASKS_PER_THREAD = 4  # evens out threads that start late or meet slow rows
 _REASON = "PyTorch's threads, as far as the work fills them"
+_address = Tensor.data_ptr
 _known_types: dict[bytes, tuple[Any, ...]] = {}
 
 # PyTorch's OpenMP threads spin for milliseconds after each of its ops. Joining their team uses that time, where a
@@ -54,11 +57,17 @@ def _team(kinds: tuple[Any, ...]) -> Callable[..., None]:
     return in_team.compile((*(numba.intp,) * 5, numba.types.BaseTuple.from_types(kinds)))
 
 
-def spreading(loop: Any, count: int, work: int) -> Callable[..., None]:
+def spreading(
+    loop: Any, count: int, work: int, like: Sequence[Tensor | None] = (), fixed: tuple[Any, ...] = ()
+) -> Callable[..., None]:
     """Runs `loop(begin, end, *args)` over `range(count)`, where one item costs about `work` element operations.
 
-    It takes `args` of the same types each time.
+    It takes `args` of the same types each time. Or it takes two or more tensors, of which the same are absent as of
+    `like`, and the loop gets a tuple of their addresses, 0 for those, and then `fixed`.
     """
+    present = [i for i, tensor in enumerate(like) if tensor is not None]
+    places = [present.index(i) if i in present else -1 for i in range(len(like))]
+    pick, place = (itemgetter(*present), itemgetter(*places)) if like else (None, tuple)
     tasks = min(count, count * work // _TASK_WORK)
     kinds: Any = None
     alone: Any = None
@@ -67,6 +76,8 @@ def spreading(loop: Any, count: int, work: int) -> Callable[..., None]:
 
     def run(*args: Any) -> None:
         nonlocal kinds, alone, together, address
+        if pick is not None:
+            args = place((*map(_address, pick(args)), 0)), *fixed
         team = torch.get_num_threads() if tasks > 1 else 1
         if alone is None:
             control.note_kernel(loop.__name__, _REASON, {"items": count, "threads": max(1, min(team, tasks))})

@@ -85,6 +85,5 @@ def tile(index: tl.tensor, M: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, BLOCK
 
 @triton.jit
 def prefetch(at: tl.tensor) -> None:
-    """Ask for lines to be brought into the L2 cache, on NVIDIA GPUs."""
-    if COMPILED and cuda_capability_geq(8):
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
+    """Ask for lines to be brought into the L2 cache. For NVIDIA GPUs only."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)

@@ -24,9 +24,9 @@ def spans(
 
 
 @triton.jit
-def my_rows(M: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """This program's rows, and which exist. The others repeat the last, so that loads need no mask for them."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+def my_rows(program: tl.tensor, M: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """A program's rows, and which exist. The others repeat the last, so that loads need no mask for them."""
+    rows = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if ROWS == 1:
         return rows, every(1)
     else:

@@ -71,7 +71,7 @@ class Shortcut:
         if self._count >= _CAPACITY:
             self._known, self._count = {}, 0
         repeat, self._count = self._bound(bind, tensors, args[len(tensors) :]), self._count + 1
-        self._known.setdefault(key, []).append((_guard(given), repeat))
+        self._known.setdefault(key, []).insert(0, (_guard(given), repeat))  # the newest is tried first
         return repeat(*tensors)
 
     def following(self, options: tuple[Any, ...]) -> Callable[[Tensors, Any], Any]:
@@ -82,13 +82,12 @@ class Shortcut:
             nonlocal last
             plain = not (_grad_enabled() or _function_mode() or _control() or forward_ad._current_level >= 0)
             if plain and not torch.compiler.is_dynamo_compiling():
-                if last is None:
-                    present = [i for i, tensor in enumerate(tensors) if tensor is not None]
-                    absent = sum(2**i for i, tensor in enumerate(reversed(tensors)) if tensor is None)
-                    known = self._known.get((options, absent, len(present), tensors[0].shape, False, None))
-                    last = known and (itemgetter(*present), *known[-1])
-                if last and last[1](*last[0](tensors)):
-                    return last[2](*tensors)
+                if (tried := last) is not None and tried[1](*tried[0](tensors)):
+                    return tried[2](*tensors)
+                pick = itemgetter(*[i for i, tensor in enumerate(tensors) if tensor is not None])
+                absent = sum(2**i for i, tensor in enumerate(reversed(tensors)) if tensor is None)
+                known = self._known.get((options, absent, len(pick(tensors)), tensors[0].shape, False, None), ())
+                last = next(((pick, *entry) for entry in known if entry[0](*pick(tensors))), None)
             return self(tensors, options)
 
         return follow

@@ -43,7 +43,7 @@ def _evaluate(x: Any, found: Any, function: Any, slopes: Any) -> Any:
 
 
 @kernel
-def activation_forward_lookup(begin: int, end: int, table: Any, at: Any, N: int, strides: Any) -> None:
+def activation_forward_lookup(begin: int, end: int, at: Any, table: Any, N: int, strides: Any) -> None:
     for item in range(begin, end):
         m, left, width = segment(item, N)
         x = row_at(at[0], table[0], m * strides[0] + left, width)
@@ -53,7 +53,7 @@ def activation_forward_lookup(begin: int, end: int, table: Any, at: Any, N: int,
 
 
 @kernel
-def activation_backward_lookup(begin: int, end: int, model: Any, table: Any, at: Any, N: int, strides: Any) -> None:
+def activation_backward_lookup(begin: int, end: int, at: Any, model: Any, table: Any, N: int, strides: Any) -> None:
     slopes = table[1]
     for item in range(begin, end):
         m, left, width = segment(item, N)
@@ -67,7 +67,7 @@ def activation_backward_lookup(begin: int, end: int, model: Any, table: Any, at:
 
 
 @kernel
-def activation_forward(begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any) -> None:
+def activation_forward(begin: int, end: int, at: Any, model: Any, function: Any, N: int, strides: Any) -> None:
     memory, (values,) = workspace(widen(model), _PANEL, (True,))
     for item in range(begin, end):
         m, start, length = segment(item, N)
@@ -84,7 +84,7 @@ def activation_forward(begin: int, end: int, model: Any, function: Any, at: Any,
 
 @kernel
 def activation_codes(
-    begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any, codes: Any
+    begin: int, end: int, at: Any, model: Any, function: Any, N: int, strides: Any, codes: Any
 ) -> None:
     memory, (values,) = workspace(widen(model), N, (True,))
     for m in range(begin, end):
@@ -97,7 +97,7 @@ def activation_codes(
 
 
 @kernel
-def activation_backward(begin: int, end: int, model: Any, function: Any, at: Any, N: int, strides: Any) -> None:
+def activation_backward(begin: int, end: int, at: Any, model: Any, function: Any, N: int, strides: Any) -> None:
     memory, (found,) = workspace(widen(model), _PANEL, (True,))
     for item in range(begin, end):
         m, start, length = segment(item, N)

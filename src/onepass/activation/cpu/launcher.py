@@ -15,7 +15,7 @@ from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array
 from onepass.runtime.cpu_math import SEGMENT
 from onepass.runtime.cpu_pages import expect_writes
-from onepass.runtime.cpu_rows import MODELS, addressing
+from onepass.runtime.cpu_rows import MODELS
 from onepass.runtime.cpu_threads import spreading
 
 Fill = Callable[..., None]
@@ -38,21 +38,17 @@ def _bind(loop: Any, function: tuple[Any, ...], inputs: Sequence[Any], results: 
     if inputs[0].numel() == 0:
         return lambda *tensors: None
     M, N, strides, reading = layout.matrix(*inputs, *results)
-    run, fixed = spreading(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT)), (N, tuple(strides))
-    addresses = addressing((*inputs, *results))
-    return reading(expect_writes(lambda *given: run(*function, addresses(given), *fixed), results))
+    items, fixed = M * layout.cdiv(N, SEGMENT), (*function, N, tuple(strides))
+    return reading(expect_writes(spreading(loop, items, 2 * min(N, SEGMENT), (*inputs, *results), fixed), results))
 
 
 def _bind_codes(name: str, input: Tensor, up: Tensor | None, dtype: torch.dtype) -> Fill:
     if input.numel() == 0:
         return lambda *tensors: tensors[-1].fill_(LEAST_SCALE)
     N, function = input.shape[-1], _function(name, input.dtype)
-    fixed = N, tuple(layout.row_strides((input, up), N)), FORMATS[dtype].numbers
-    run, addresses = (
-        spreading(kernels.activation_codes, input.numel() // N, 3 * N),
-        addressing((input, up, input, input)),
-    )
-    return layout.reading_rows(lambda *given: run(*function, addresses(given), *fixed), (input, up), N)
+    fixed = *function, N, tuple(layout.row_strides((input, up), N)), FORMATS[dtype].numbers
+    run = spreading(kernels.activation_codes, input.numel() // N, 3 * N, (input, up, input, input), fixed)
+    return layout.reading_rows(run, (input, up), N)
 
 
 def activation(

@@ -70,7 +70,7 @@ def activation_codes(
     NAME: tl.constexpr, FORMAT: tl.constexpr, NATIVE: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
-    rows, live = my_rows(M, T.rows)
+    rows, live = my_rows(tl.program_id(0), M, T.rows)
     where, pieces = spans(0, every(T.rows), aligned(N, ALIGN), T.block, T.chunks, T.edges), ()
     for i in tl.static_range(T.chunks):
         y = read(x + rows * aligned(strides[0], ALIGN), where[i])

@@ -12,6 +12,7 @@ from onepass.runtime.cpu_rows import count_off, fetch, put, release, row_at, wor
 
 _BATCH = 32  # rows whose gradients are added in the compute type before they move to float64
 STRIP = 512
+COUNTER = 8  # the partial sums follow a cache line that counts the items done, and is zero between calls
 
 
 @inline
@@ -96,9 +97,8 @@ def _flush(sums: Any, slot: int, partials_at: int, fresh: bool, gradient_at: int
 
 @outline
 def _add_parts(
-    begin: int, end: int, model: Any, at: Any, partials_at: int, places: Any, N: int, parts: int, slots: Any,
-    shares: Any,
-) -> None:  # fmt: skip
+    begin: int, end: int, at: Any, model: Any, places: Any, N: int, parts: int, slots: Any, shares: Any
+) -> None:
     """An item is a strip of columns of the gradients. Each of their rows is the sum of a share of the parts."""
     wide_memory, (sums,) = workspace(0.0, STRIP, (True,))
     memory, (rounded,) = workspace(model, STRIP, (True,))
@@ -108,7 +108,7 @@ def _add_parts(
         for which in range(3):
             for part in range(parts if slots[which] >= 0 else 0):
                 partial, within = (
-                    row_at(partials_at, 0.0, (part * slot_count + slots[which]) * N + left, width),
+                    row_at(at[13], 0.0, COUNTER + (part * slot_count + slots[which]) * N + left, width),
                     part % shares[which],
                 )
                 for i in range(width):
@@ -123,24 +123,23 @@ def _add_parts(
 
 @kernel
 def norm_parameter_grads(
-    begin: int, end: int, model: Any, at: Any, partials_at: int, places: Any, N: int, parts: int, slots: Any,
-    shares: Any,
-) -> None:  # fmt: skip
-    _add_parts(begin, end, model, at, partials_at, places, N, parts, slots, shares)
+    begin: int, end: int, at: Any, model: Any, places: Any, N: int, parts: int, slots: Any, shares: Any
+) -> None:
+    _add_parts(begin, end, at, model, places, N, parts, slots, shares)
 
 
 @kernel
 def norm_backward(
-    begin: int, end: int, models: Any, at: Any, partials_at: int, counter_at: int, places: Any, N: int, centred: bool,
-    offset: float, group_rows: int, part_rows: int, parts: int, slots: Any, shares: Any,
+    begin: int, end: int, at: Any, models: Any, places: Any, N: int, parts: int, slots: Any, shares: Any, centred: bool,
+    offset: float, group_rows: int, part_rows: int, finishes: bool,
 ) -> None:  # fmt: skip
     """An item is up to `part_rows` rows of one group. `places` end with that of the gradient of what the gate scaled.
 
     For weight, bias and gate, `slots` says which of an item's rows of float64 partial sums takes its gradient; -1 where
-    that has a row for each of the input's, or is not wanted. Given a counter, the last thread also adds them up.
+    that has a row for each of the input's, or is not wanted. If it `finishes`, the last thread adds them up.
     """
     _, later_at, _, weight_at, _, gate_at, source_at, _ = at[:8]
-    dx_at, d_weight_at, d_bias_at, d_gate_at, d_source_at = at[8:]
+    dx_at, d_weight_at, d_bias_at, d_gate_at, d_source_at, counter_at = at[8:]
     gated, extras = source_at != 0, source_at != 0 or d_source_at != 0
     wanted = weight_at != 0, gate_at != 0, extras, gated, d_weight_at != 0, d_bias_at != 0, gated
     memory, (weight, gate, work, source, by_weight, by_bias, by_gate) = workspace(widen(models[0]), N, wanted)
@@ -168,11 +167,11 @@ def norm_backward(
                     _multiply(work, gate)
                     put(work, d_source_at, places[7][0], m * N)
                 m = stop
-            mine = partials_at + 8 * N * item * slot_count
+            mine = counter_at + 8 * (COUNTER + N * item * slot_count)
             _flush(by_weight, slots[0], mine, fresh, d_weight_at, places[3][0], m - 1)
             _flush(by_bias, slots[1], mine, fresh, d_bias_at, places[4][0], m - 1)
             _flush(by_gate, slots[2], mine, fresh, d_gate_at, places[5][0], m - 1)
     release(memory)
-    if counter_at and count_off(counter_at, end - begin) == parts:
+    if finishes and count_off(counter_at, end - begin) == parts:
         count_off(counter_at, -parts)
-        _add_parts(0, N, widen(models[0]), at, partials_at, places, N, parts, slots, shares)
+        _add_parts(0, N, at, widen(models[0]), places, N, parts, slots, shares)

@@ -101,7 +101,7 @@ def _add(target: Any, residual: Any, values: Any, gate: Any) -> None:
 
 @kernel
 def norm_forward(
-    begin: int, end: int, models: Any, at: Any, places: Any, N: int, centred: bool, eps: float, offset: float,
+    begin: int, end: int, at: Any, models: Any, places: Any, N: int, centred: bool, eps: float, offset: float,
     codes: Any,
 ) -> None:  # fmt: skip
     """`codes` is None, or the numbers of a format."""

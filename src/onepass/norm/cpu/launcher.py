@@ -11,7 +11,7 @@ from onepass.norm.cpu import backward, forward
 from onepass.quant.constants import FORMATS
 from onepass.runtime import layout
 from onepass.runtime.cpu_pages import expect_writes
-from onepass.runtime.cpu_rows import KINDS, MODELS, addressing
+from onepass.runtime.cpu_rows import KINDS, MODELS
 from onepass.runtime.cpu_threads import spreading
 
 Fill = Callable[..., None]
@@ -22,16 +22,7 @@ _MAX_PARTS, _PART_SIZE, _PART_ROWS = 64, 1 << 15, 64
 
 # Few partial sums are added up by the thread that ends last, in memory that is kept for the next call.
 _SMALL_PARTIALS = 1 << 14
-_spare: list[tuple[Tensor, int]] = []
-
-
-def _small_partials() -> tuple[Tensor, int]:
-    """A counter at zero, and from the next cache line on, room for the sums."""
-    try:
-        return _spare.pop()
-    except IndexError:
-        memory = torch.zeros(8 + _SMALL_PARTIALS, dtype=torch.float64, device="cpu")
-        return memory, memory.data_ptr()
+_spare: list[Tensor] = []
 
 
 def _places(tensors: Sequence[Tensor | None], M: int, N: int) -> tuple[tuple[int, int, int], ...]:
@@ -51,11 +42,8 @@ def norm(
     codes, places = FORMATS[dtype].numbers if dtype in FORMATS else None, _places(tensors, M, N)
     written = layout.compute_type(input.dtype) if codes else dtype
     models = MODELS[(input if residual is None else residual).dtype], MODELS[written]
-    run, addresses = spreading(forward.norm_forward, M, N + 32), addressing((*tensors, *results))
-
-    def fill(*given: Tensor | None) -> None:
-        run(models, addresses(given), places, N, centre, eps, offset or -0.0, codes)
-
+    fixed = models, places, N, centre, eps, offset or -0.0, codes
+    fill = spreading(forward.norm_forward, M, N + 32, (*tensors, *results), fixed)
     return layout.reading_rows(expect_writes(fill, results), tensors, N)
 
 
@@ -79,23 +67,25 @@ def norm_backward(
     per_group, places = layout.cdiv(group_rows, part_rows), _places((*tensors, results[4]), M, N)
     parts, models = M // group_rows * per_group, (MODELS[total.dtype], MODELS[grad.dtype])
     each = tuple(max(share.repeat // group_rows, 1) * per_group for share in shares)
-    run = spreading(backward.norm_backward, parts, 2 * min(part_rows, group_rows) * (N + 32))
-    finish = spreading(backward.norm_parameter_grads, layout.cdiv(N, backward.STRIP), parts * min(N, backward.STRIP))
-    settings, size = (
-        (places, N, centre, offset or -0.0, group_rows, part_rows, parts, slots, each),
-        parts * len(summed) * N,
-    )
-    addresses = addressing((*tensors, stats, *results))
+    size, like = backward.COUNTER + parts * len(summed) * N, (*tensors, stats, *results, stats)
+    small, adding = size <= _SMALL_PARTIALS, (places, N, parts, slots, each)
+    fixed = models, *adding, centre, offset or -0.0, group_rows, part_rows, small
+    run = spreading(backward.norm_backward, parts, 2 * min(part_rows, group_rows) * (N + 32), like, fixed)
+    strips, work = layout.cdiv(N, backward.STRIP), parts * min(N, backward.STRIP)
+    finish = spreading(backward.norm_parameter_grads, strips, work, like, (MODELS[stats.dtype], *adding))
 
     def fill_small(*given: Tensor | None) -> None:
-        memory, address = _small_partials()
-        run(models, addresses(given), address + 64, address, *settings)
-        _spare.append((memory, address))
+        try:
+            partials = _spare.pop()
+        except IndexError:
+            partials = torch.zeros(_SMALL_PARTIALS, dtype=torch.float64, device="cpu")
+        run(*given, partials)
+        _spare.append(partials)
 
     def fill_large(*given: Tensor | None) -> None:
-        at, partials = addresses(given), torch.empty(size, dtype=torch.float64, device="cpu")
-        run(models, at, partials.data_ptr(), 0, *settings)
-        finish(wide, at, partials.data_ptr(), places, N, parts, slots, each)
+        partials = torch.empty(size, dtype=torch.float64, device="cpu")
+        run(*given, partials)
+        finish(*given, partials)
 
-    fill, wide = fill_small if size <= _SMALL_PARTIALS else fill_large, MODELS[stats.dtype]
+    fill = fill_small if small else fill_large
     return form.reading_gradient_rows(expect_writes(fill, results), (*tensors[:4], None, *tensors[5:]), stats, N)

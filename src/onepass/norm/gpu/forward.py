@@ -6,16 +6,16 @@ import triton.language as tl
 from onepass.norm.gpu import rows as steps
 from onepass.norm.gpu.rows import Numbers, Operands
 from onepass.quant.gpu_math import largest_magnitude, magnitudes, scale_for
-from onepass.runtime.gpu_math import begin, constant, prefetch, reciprocal
+from onepass.runtime.gpu_math import begin, constant, reciprocal
 from onepass.runtime.gpu_rows import every, my_rows, row_sums, spans, trimmed
 
 
 @triton.jit
-def _expect(rows: tl.tensor, N: tl.tensor, T: tl.constexpr) -> None:
-    """Modulation is seldom in the cache, and there are no registers to load it into until the sums are done."""
-    LINE: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
-    LINES: tl.constexpr = triton.next_power_of_2((T.block * T.chunks + LINE - 1) // LINE)
-    prefetch(rows[:, None] + tl.minimum(LINE * tl.arange(0, LINES), N - 1)[None, :])
+def _interleaved(program: tl.tensor, WAYS: tl.constexpr) -> tl.tensor:
+    """Walk WAYS stretches of the rows at once. In plain order all programs would miss the same few cache lines of
+    modulation together, at the start of each sample, which costs an H100 a microsecond each time."""
+    stretch = tl.num_programs(0) // WAYS
+    return tl.where(program < WAYS * stretch, program % WAYS * stretch + program // WAYS, program)
 
 
 @triton.jit
@@ -26,10 +26,6 @@ def _hold(
     PRECISE: tl.constexpr = o.y.dtype.element_ty.primitive_bitwidth > 16  # the first sum's rounding would show
     where, first = spans(0, every(T.rows), n.N, T.block, T.chunks, T.edges), steps.first_values(o)
     pieces = steps.load(o, where, T.spares_cache)
-    if F.weight >= steps.GROUPED:
-        _expect(o.weight + o.at.weight, n.N, T)
-    if F.bias >= steps.GROUPED:
-        _expect(o.bias + o.at.bias, n.N, T)
     steps.store_total(o, where, pieces, live)
     centre, rest, square = steps.held_moments(pieces, where, first, n.per_N, F, PRECISE)
     rstd, fits = steps.inverse_deviation(square - rest * rest, n.eps, PRECISE), square < float("inf")
@@ -130,13 +126,16 @@ def norm_forward(
     begin()
     tensors = x, weight, bias, residual, gate, y, total, stats, scale
     n = steps.numbers(x, N, (per_N, eps, offset), strides, (weight_divisor, bias_divisor, gate_divisor), ALIGN)
-    rows, live = my_rows(M, T.rows)
+    program = tl.program_id(0)
+    if F.weight == steps.GROUPED or (F.bias == steps.GROUPED or F.gate == steps.GROUPED):
+        program = _interleaved(program, 32)
+    rows, live = my_rows(program, M, T.rows)
     o = Operands(*tensors, steps.starts(rows, n, F))
     left = stream(o, n, F, T.block, T.chunks, NATIVE, False) if T.streamed else _hold(o, live, n, F, T, NATIVE)
     # Rare: values near the type's limit, infinities and NaN. A row at a time, so that it adds no registers.
     pending = tl.where(left, tl.arange(0, T.rows), -1)
     last = tl.max(pending, 0)
     while last >= 0:
-        row = tl.program_id(0).to(tl.int64) * T.rows + last + tl.arange(0, 1)
+        row = program.to(tl.int64) * T.rows + last + tl.arange(0, 1)
         stream(Operands(*tensors, steps.starts(row, n, F)), n, F, 512, 1, NATIVE, True)
         last = tl.max(tl.where(pending < last, pending, -1), 0)
