@@ -136,7 +136,7 @@ OPS = [
         "ball_pool",
         lambda points, queries, features: onepass.ball_pool(points, queries, features, 0.9),
         lambda on, rows: [on.randn(1, 40, 3), on.randn(1, rows, 3), _trainable(on, 1, 40, 5)],
-        {"triton": ("pool_max",), "numba": ("grid_build", "pool_max")},
+        _both("pool_search"),
         _both("pool_scatter"),
     ),
 ]

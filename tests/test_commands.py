@@ -33,9 +33,7 @@ def example(name, *args):
 def test_info_lists_every_op_with_its_backend():
     code, output = command("info")
     assert code == 0
-    for name in set(onepass.__all__) - {
-        "FallbackWarning",
-        "Quantized",
+    for name in {name for name in onepass.__all__ if name.islower()} - {
         "accelerate",
         "backend",
         "explain",

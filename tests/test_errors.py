@@ -4,13 +4,16 @@ import math
 
 import pytest
 import torch
-from torch import ones
+from torch import ones, tensor
 
 import onepass
 from onepass import Quantized, ball_pool, dequantize, layer_norm, quantize, scaled_linear
 from onepass.norm import solve
 
 X, CLOUD, BUFFER = ones(2, 4), ones(1, 5, 3), ones(9)
+PACKED = [CLOUD[0]] * 3
+with onepass.backend("reference"):
+    INDEX = onepass.PointIndex(CLOUD, 1)
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 
 
@@ -99,11 +102,21 @@ BAD = [
     ),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD, -1), ValueError, "radius must be zero or positive, got -1"),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD, math.nan), ValueError, "radius must be zero or positive, got nan"),
-    (lambda: ball_pool(CLOUD[0], CLOUD, CLOUD, 1), ValueError, r"points must have shape \(B, P, 3\), got \(5, 3\)"),
+    (lambda: ball_pool(X, CLOUD, CLOUD, 1), ValueError, r"points must have shape \(B, P, 3\) or .*, got \(2, 4\)"),
+    (lambda: ball_pool(*[CLOUD] * 3, 1, point_lengths=tensor([6])), ValueError, "lengths must be from 0 to 5, got 6"),
+    (lambda: ball_pool(*[CLOUD] * 3, 1, query_lengths=tensor([1, 1])), ValueError, r"must have shape \(1,\), got \(2,"),
+    (lambda: ball_pool(*[CLOUD] * 3, 1, query_lengths=ones(1)), TypeError, "query_lengths must have dtype int64"),
+    (lambda: ball_pool(*[CLOUD] * 3, 1, point_offsets=tensor([0, 5])), ValueError, "give point_lengths"),
+    (lambda: ball_pool(*PACKED, 1, point_offsets=tensor([0, 4, 3, 5])), ValueError, "never fall, got 4 and then 3"),
+    (lambda: ball_pool(*PACKED, 1, query_offsets=tensor([0, 6])), ValueError, "run from 0 to 5, got 0 to 6"),
+    (lambda: ball_pool(*PACKED, 1, point_offsets=tensor([0, 2, 5])), ValueError, "as many clouds as .* 2, got 1"),
+    (lambda: ball_pool(*PACKED, 1, position_weight=X), ValueError, r"position_weight must have shape \(3, 3\)"),
+    (lambda: ball_pool(INDEX, CLOUD, CLOUD, 2), ValueError, "radius must be at most the PointIndex's, 1.0, got 2"),
+    (lambda: ball_pool(INDEX, CLOUD, CLOUD, 1, point_lengths=tensor([1])), ValueError, "given to the PointIndex"),
     (lambda: ball_pool(CLOUD, ones(2, 5, 3), CLOUD, 1), ValueError, r"queries must have shape \(1, Q, 3\)"),
     (lambda: ball_pool(CLOUD, CLOUD, ones(1, 3, 5), 1), ValueError, r"features must have shape \(1, 5, C\)"),
     (lambda: ball_pool(CLOUD, CLOUD.double(), CLOUD, 1), TypeError, "queries must have dtype float32"),
-    (lambda: ball_pool(CLOUD.half(), CLOUD.half(), CLOUD, 1), TypeError, "points must have dtype float32 or float64"),
+    (lambda: ball_pool(CLOUD.long(), CLOUD, CLOUD, 1), TypeError, "points must have dtype float32 or"),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD.to("meta"), 1), ValueError, "features must be on the device of points"),
     (lambda: ball_pool(CLOUD, CLOUD[:, :1].expand(1, 2**31, 3), CLOUD, 1), ValueError, "at most 1073741824 queries"),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD, 1, reduce="median"), ValueError, "reduce must be .* got 'median'"),

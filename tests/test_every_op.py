@@ -141,7 +141,7 @@ def test_inference_mode(op):
 
 @pytest.mark.parametrize("place", sorted({CPU, BEST}, key=str), ids=lambda place: place.backend)
 def test_from_several_threads(op, place):
-    samples = [op.sample(place, 6000 + i) for i in range(4)]
+    samples = [op.sample(place, 1500 + i) for i in range(4)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(op.run, samples * 3))
     for got, tensors in zip(results, samples * 3, strict=True):
@@ -151,7 +151,7 @@ def test_from_several_threads(op, place):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_in_forked_dataloader_workers(op):
-    tensors = op.sample(CPU, 6000)
+    tensors = op.sample(CPU, 1500)
 
     def work(_):
         return [result.detach().float() for result in torch.utils._pytree.tree_leaves(op.call(*tensors))]

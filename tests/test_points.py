@@ -10,7 +10,7 @@ from oracles import FLOATS, wide
 from table import kernels
 
 import onepass
-from onepass.points import constants, plan
+from onepass.points import clouds, constants, plan
 
 
 @pytest.fixture(params=["brute", "grid"])
@@ -20,7 +20,7 @@ def by(request, on, monkeypatch):
     if on.backend == "reference" and grid:
         pytest.skip("the reference has no grid")
     monkeypatch.setattr(plan, "cpu_uses_grid", lambda P, Q: grid)
-    monkeypatch.setattr(plan, "search", lambda *sizes: dataclasses.replace(search(*sizes), grid=grid))
+    monkeypatch.setattr(plan, "search", lambda *sizes: dataclasses.replace(search(*sizes), grid=grid, ordered=grid))
     if on.backend != "triton":
         yield on
         return
@@ -127,7 +127,7 @@ def test_a_large_cloud_takes_the_grid_and_a_small_one_does_not(on_triton):
     points, features = on_triton(torch.rand(2, 24000, 3)), on_triton.randn(2, 24000, 8)
     assert kernels(
         onepass.ball_pool, points[:, :512].clone(), points[:, :64].clone(), features[:, :512].clone(), 0.1
-    ) == ["pool_max"]
+    ) == ["pool_search"]
     assert "grid_place" in kernels(onepass.ball_pool, points, points, features, 0.07)
     check(points, points[:, :2000], features, 0.07)
 
@@ -146,17 +146,10 @@ def test_the_nine_runs_of_a_query_never_overlap():
 @pytest.mark.parametrize("spoil", [1e30, torch.nan, "padding", "radius 0"])
 def test_bad_points_do_not_crowd_the_grid(spoil):
     """Time is the number of candidates, so no bucket may fill up."""
-    from onepass.points.cpu_grid import cells_per_unit, grid_build
-
-    P, bits = 20000, plan.table_bits(20000)
-    points, r2 = np.random.default_rng(0).random((P, 3), np.float32), np.float32(0 if spoil == "radius 0" else 0.03**2)
+    points = torch.rand(20000, 3)
     if spoil != "radius 0":
-        points[: P // 2 if spoil == "padding" else 1] = torch.nan if spoil == "padding" else spoil
-    starts = np.empty(2**bits + 1, np.int32)
-    grid_build(
-        0, 1, points.ravel(), starts, np.empty(3 * P, np.float32), np.empty(P, np.int32), P, bits, cells_per_unit(r2)
-    )
-    assert np.diff(starts).max() <= 12
+        points[: 10000 if spoil == "padding" else 1] = torch.nan if spoil == "padding" else spoil
+    assert onepass.PointIndex(points, 0 if spoil == "radius 0" else 0.03)._grid[0].diff().max() <= 12
 
 
 def test_deterministic_mode_repeats_its_bits(on):
@@ -195,3 +188,123 @@ def test_memory_is_linear_and_nothing_syncs(radius):
     np.testing.assert_array_equal(
         wide(result[:, -20:]), oracles.ball_pool(points, points[:, -20:], features, radius)[0]
     )
+
+
+def pooled_by_definition(points, queries, features, weight, radius, reduce, inclusive):
+    """One cloud, in float64 and open to autograd. The neighbour sets are the contract's, from NumPy."""
+    rows, counts, features = [], [], features.double()
+    for query in queries:
+        dx, dy, *dz = (points.detach().numpy() - query.detach().numpy()).T
+        distance, r2 = (dx * dx + dy * dy) + (dz[0] * dz[0] if dz else 0), dx.dtype.type(radius * radius)
+        ball = np.flatnonzero(distance <= r2 if inclusive else distance < r2)
+        values = features[ball] + (points[ball].double() - query.double()) @ weight.double()
+        rows.append(
+            getattr(torch, {"max": "amax", "min": "amin"}.get(reduce, reduce) if len(ball) else "sum")(values, 0)
+        )
+        counts.append(len(ball))
+    return rows, counts
+
+
+@pytest.mark.parametrize(
+    ("reduce", "form", "axes", "weighted", "dtype"),
+    [
+        ("max", "packed", 3, True, torch.float32),
+        ("min", "padded", 2, False, torch.float32),
+        ("min", "index", 3, True, torch.bfloat16),
+        ("mean", "padded", 3, True, torch.float32),
+        ("mean", "index", 2, False, torch.bfloat16),
+        ("sum", "packed", 2, True, torch.float32),
+    ],
+)
+def test_reductions_position_terms_and_ragged_batches(by, reduce, form, axes, weighted, dtype):
+    """The clouds lie at one place. One has no points, one no queries, and padding is NaN or in their midst."""
+    P, Q = ([7, 0, 3, 6], [2, 1, 0, 2]) if by.interpreted else ([300, 0, 5, 700], [40, 3, 0, 25])
+    points, queries, features = (
+        [torch.rand(n, width).to(kind).requires_grad_() for n in sizes]
+        for sizes, width, kind in ((P, axes, torch.float32), (Q, axes, torch.float32), (P, 5, dtype))
+    )
+    weight, radius, inclusive = (torch.randn(axes, 5) * weighted).requires_grad_(), 0.6, form != "index"
+    each = zip(points, queries, features, strict=True)
+    parts = [pooled_by_definition(*cloud, weight, radius, reduce, inclusive) for cloud in each]
+    true, grad = torch.stack([row for part in parts for row in part[0]]), torch.randn(sum(Q), 5).to(dtype)
+
+    def joined(tensors, padding):
+        padded = torch.nn.utils.rnn.pad_sequence(tensors, True, padding) if form == "padded" else torch.cat(tensors)
+        return padded.to(by.device)
+
+    def bounds(name, sizes):
+        return {f"{name}_lengths": by(sizes)} if form == "padded" else {f"{name}_offsets": by([0, *sizes]).cumsum(0)}
+
+    cloud, options = joined(points, 0.5), bounds("point", P)
+    if form == "index":
+        cloud, options = onepass.PointIndex(cloud, 0.7, **options), {}
+    got, counts = onepass.ball_pool(
+        cloud, joined(queries, torch.nan), joined(features, torch.nan), radius, reduce=reduce, inclusive=inclusive,
+        position_weight=weight.to(by.device) if weighted else None, return_counts=True, **options, **bounds("query", Q),
+    )  # fmt: skip
+    if form == "padded":
+        real = by(torch.arange(max(Q)) < torch.tensor(Q)[:, None])
+        assert not got[~real].any() and not counts[~real].any()
+        got, counts = got[real], counts[real]
+    assert counts.dtype == torch.int64 and counts.tolist() == [count for part in parts for count in part[1]]
+    oracles.assert_rounded_once(got, wide(true))
+    for leaves in [features, points, queries, [weight]][: 4 if weighted else 1]:
+        ours, theirs = (
+            torch.cat(torch.autograd.grad(y, leaves, grad.to(y), retain_graph=True, materialize_grads=True))
+            for y in (got, true)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=2 * torch.finfo(ours.dtype).eps, atol=1e-5 * theirs.abs().max())
+
+
+def test_the_strict_boundary_is_outside(by):
+    points, origin, ones = by([[3.0, 4, 0], [3, 3.99, 0], [0, 0, 0]]), by([[0.0, 0, 0]]), by([[1.0]] * 3)
+    for radius, inside in (5, [3, 2]), (0, [1, 0]):
+        sums = [onepass.ball_pool(points, origin, ones, radius, reduce="sum", inclusive=i) for i in (True, False)]
+        assert torch.cat(sums).flatten().tolist() == inside
+
+
+def test_a_ball_that_covers_the_cloud_counts_each_point_once(by):
+    points, features = by(torch.rand(1500, 3) * 40), by(torch.rand(1500, 1) + 1)
+    total, counts = onepass.ball_pool(points, points[:2], features, 70, reduce="sum", return_counts=True)
+    assert counts.tolist() == [1500] * 2
+    oracles.assert_rounded_once(total, wide(features).sum(keepdims=True).repeat(2, 0))
+    assert onepass.ball_pool(points, points[:1], features[:, :0], 70, return_counts=True)[1].tolist() == [1500]
+
+
+def test_deterministic_sums_repeat_their_bits(by):
+    points = by(torch.rand(2, 200 if by.interpreted else 9000, 3))
+    features = by.randn(*points.shape) + 100
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (onepass.ball_pool(points, points[:, :2], features, 0.3, reduce="sum") for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, onepass.ball_pool(points, points[:, :2], features, 0.3, reduce="sum"))
+
+
+def test_wrong_bounds_that_cannot_be_checked_stay_inside_the_tensors(by, monkeypatch):
+    if by.backend == "reference":
+        pytest.skip("the reference has no addresses")
+    monkeypatch.setattr(clouds, "_check_values", lambda *args: None)
+    points, ones, wild = by(torch.rand(6, 3)), by([[1.0]] * 6), by([-(2**40), 5, 2, 2**40])
+    packed = onepass.ball_pool(points, points, ones, 9, reduce="sum", point_offsets=wild, query_offsets=wild.flip(0))
+    padded = onepass.ball_pool(points[None], points[None], ones[None], 9, reduce="sum", point_lengths=wild[3:])
+    assert 0 <= packed.min() and packed.max() <= 6 and (padded == 6).all()
+
+
+def test_16_bit_coordinates_warn_once_and_autocast_leaves_others_alone(on):
+    points, features = on.randn(1, 9, 3, dtype=torch.bfloat16), on.randn(1, 9, 2)
+    with pytest.warns(UserWarning, match="bfloat16 coordinates") as seen:
+        got = onepass.ball_pool(points, points, features, 1)
+    with torch.autocast(on.device, torch.bfloat16):
+        assert torch.equal(got, onepass.ball_pool(points.float(), points.float(), features, 1)) and len(seen) == 1
+
+
+def test_an_index_is_built_once_and_notices_moved_points(on_kernels):
+    points, features = on_kernels.randn(1, 40, 3), on_kernels.randn(1, 40, 2)
+    index = onepass.PointIndex(points, 1)
+    assert kernels(onepass.ball_pool, index, points, features, 1) == ["pool_search"]
+    points += 1
+    with pytest.raises(RuntimeError, match="build a new one"):
+        onepass.ball_pool(index, points, features, 1)

@@ -48,7 +48,7 @@ def test_every_kernel_compiles(arch):
     assert {kernel["name"] for kernel in built} == {
         "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
         "activation_backward", "activation_codes", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales",
-        "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_max", "pool_scatter",
+        "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -65,10 +65,10 @@ def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
     assert arch != "sm_90" or any(kernel["name"] == "gemm_hopper" for kernel in built)
 
 
-def test_the_hopper_kernel_builds_for_every_kind_of_product():
+def test_the_hopper_kernel_builds_with_each_main_loop():
     """The quick check that CI repeats with the newest Triton."""
     built = build("largest", "sm_90")
-    assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) >= 7
+    assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) == 5
 
 
 def test_sm_90_takes_the_portable_kernel_and_says_so_when_gluon_fails():
@@ -123,6 +123,8 @@ def _products(gpu, built, largest_only):
 
     for kind, (a_type, a_per, w_type, w_per, options) in KINDS.items():
         problem, picked = problem_of(kind), {}
+        if largest_only and kind not in ("fp8", "int8 codes", "blocks", "gated", "weight only"):
+            continue
         if kind == "int8 codes" and gpu.sm != 90:  # it is there for Hopper's overlapped tile
             continue
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:

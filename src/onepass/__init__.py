@@ -8,7 +8,7 @@ from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.gemm import scaled_linear
 from onepass.models import accelerate
 from onepass.norm import ada_layer_norm, add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from onepass.points import ball_pool
+from onepass.points import PointIndex, ball_pool
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.runtime.backends import FallbackWarning
 from onepass.runtime.control import backend, explain
@@ -16,6 +16,7 @@ from onepass.runtime.control import backend, explain
 __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
+    "PointIndex",
     "Quantized",
     "accelerate",
     "ada_layer_norm",

@@ -1,4 +1,4 @@
-"""Benchmarks of the point-cloud ops, on points that are uniform in the unit cube."""
+"""Benchmarks of the point-cloud ops. Points are uniform in the unit cube, unless a case says otherwise."""
 
 import importlib
 from collections.abc import Iterator
@@ -11,15 +11,20 @@ import torch
 from torch import Tensor
 
 import onepass
-from onepass.bench.case import Case, Race, bound, compiled
+from onepass.bench.case import Case, Race, bound, compiled, relative_error
 
 Sizes = tuple[int, int, int, int, float]  # B, P, Q, C and the radius
 
 _SIZES: list[Sizes] = [
     (4, 512, 64, 32, 0.12), (32, 1024, 512, 64, 0.2), (8, 24000, 6000, 64, 0.07), (1, 10**6, 250_000, 64, 0.02),
 ]  # fmt: skip
+_TEN_TIMES: Sizes = (1, 10**7, 2_500_000, 64, 0.00928)  # at the density of the last
 _LARGEST_MASKED = {"cuda": 2**31, "cpu": 2**26}  # elements of the (B, Q, P, C) tensor that composed PyTorch makes
 _LARGEST_SCANNED = 2**31  # pairs
+
+
+def _label(sizes: Sizes) -> str:
+    return f"{'x'.join(map(str, sizes[:4]))}, r {sizes[4]}"
 
 
 def _masked(points: Tensor, queries: Tensor, features: Tensor, radius: float) -> Tensor:
@@ -62,7 +67,41 @@ def _pool(sizes: Sizes, device: torch.device) -> Race:
     return Race(partial(onepass.ball_pool, *args), lambda: _wrong_share(onepass.ball_pool(*args), *args), 0, peers)
 
 
+def _backward(sizes: Sizes, reduce: str, device: torch.device) -> Race:
+    B, P, Q, C, radius = sizes
+    points, features = torch.rand(B, P, 3, device=device), torch.randn(B, P, C, device=device, requires_grad=True)
+    forward = partial(onepass.ball_pool, points, points[:, :Q].contiguous(), features, radius, reduce=reduce)
+    pooled, grad = forward(), torch.rand(B, Q, C, device=device)
+    ours = partial(torch.autograd.grad, pooled, features, grad, retain_graph=True)
+
+    def error() -> float:
+        """A maximum and a mean both scale with the features, so these two inner products are equal."""
+        return relative_error([(ours()[0].double() * features).sum((0, 1))], [(grad.double() * pooled).sum((0, 1))])
+
+    return Race(ours, error, 1e-5, {"forward": lambda: forward})
+
+
+def _lidar(device: torch.device) -> Race:
+    """A plane seen from one spot, beside an even plane with as many neighbours in all."""
+    angle, distance = torch.rand(2, 1, 120_000, device=device)
+    spot = torch.view_as_real(torch.polar(80**distance, 2 * torch.pi * angle))
+    points, features = torch.nn.functional.pad(spot, (0, 1)), torch.randn(1, 120_000, 64, device=device)
+    mean_count = onepass.ball_pool(points, points, features, 0.5, return_counts=True)[1].double().mean()
+    even = torch.rand_like(points) * torch.tensor([1, 1, 0], device=device)
+    even *= (120_000 * torch.pi * 0.5**2 / mean_count).sqrt()
+    ours = partial(onepass.ball_pool, points, points, features, 0.5)
+    peers: dict[str, Any] = {"even": lambda: bound(onepass.ball_pool, even, even, features, 0.5)}
+    return Race(ours, lambda: _wrong_share(ours(), points, points, features, 0.5), 0, peers)
+
+
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     sizes = _SIZES if device.type == "cuda" else _SIZES[:3]
     for B, P, Q, C, radius in [_SIZES[0], _SIZES[2 if device.type == "cuda" else 1]] if quick else sizes:
-        yield Case("ball_pool", f"{B}x{P}x{Q}x{C}, r {radius}", partial(_pool, (B, P, Q, C, radius), device))
+        yield Case("ball_pool", _label((B, P, Q, C, radius)), partial(_pool, (B, P, Q, C, radius), device))
+    if quick or device.type != "cuda":
+        return
+    yield Case("ball_pool", _label(_TEN_TIMES), partial(_pool, _TEN_TIMES, device))
+    yield Case("ball_pool, lidar", _label((1, 120_000, 120_000, 64, 0.5)), partial(_lidar, device))
+    for reduce in "max", "mean":
+        for each in sizes[1:]:
+            yield Case(f"ball_pool backward, {reduce}", _label(each), partial(_backward, each, reduce, device))

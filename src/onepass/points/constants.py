@@ -5,10 +5,12 @@ query. Cell numbers are worked out in float64. They are `floor(x / width)` up to
 the float, so cells grow with the spacing of the coordinates: no extent overflows them, and radius 0 still spreads the
 points out. No bounding box is needed, so an outlier costs nothing.
 
-Each cloud has a table of 2**bits buckets. Cell (x, y, z) goes to `top_bits(y * HASH_Y + z * HASH_Z) + x`, modulo the
-table. Three cells in a row along x are therefore one run of the points, sorted by bucket. The multipliers are 2**64
-over the plastic number and its square, whose small multiples stay far apart: from MIN_BITS up, the nine runs around a
-query never overlap, so no point is visited twice.
+Each cloud has a table of 2**bits buckets, which says where each starts among the cloud's records of x, y, z and row. A
+packed batch has one table for all its clouds, whose points are told apart, as padding is, by their rows. Cell (x, y, z)
+goes to `top_bits(y * HASH_Y + z * HASH_Z + cloud * HASH_CLOUD) + x`, modulo the table. Three cells in a row along x are
+therefore one run of the records. The first two multipliers are 2**64 over the plastic number and its square, whose
+small multiples stay far apart: from MIN_BITS up, the nine runs around a query never overlap, so no point is visited
+twice.
 """
 
 WIDTH_MARGIN = 1 + 2.0**-9  # covers the rounding of the predicate (2**-22) and of two cell numbers (2**-11)
@@ -18,7 +20,10 @@ FAR_SHIFT = 12  # the ulp of FAR is 2**-12
 
 HASH_Y = 0xC13FA9A902A6328F - 2**64
 HASH_Z = 0x91E10DA5C79E7B1D - 2**64
+HASH_CLOUD = 0x6A09E667F3BCC909  # 2**64 times the fraction of √2
 MIN_BITS = 7
+
+REDUCTIONS = ("max", "min", "mean", "sum")
 
 MAX_POINTS = 2**30  # in one call, and as many queries; indices are 32-bit
 MAX_CHANNELS = 2**22

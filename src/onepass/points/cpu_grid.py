@@ -1,14 +1,33 @@
-"""Building the cell grid on the CPU, and looking a query up in it. `constants.py` describes the grid."""
+"""Building the cell grid on the CPU, and looking a query up in it. `constants.py` describes the grid.
+
+Kernels take a batch as a tuple: flat coordinates, their axes, the address of the bounds or 0, and its `Sizes`.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from onepass.points.constants import FAR, FAR_BITS, FAR_SHIFT, HASH_Y, HASH_Z, WIDTH_MARGIN
-from onepass.runtime.cpu_compile import kernel
-from onepass.runtime.cpu_math import bits_of, inline, like, row
-from onepass.runtime.cpu_rows import release, workspace
+from onepass.points import clouds
+from onepass.points.constants import FAR, FAR_BITS, FAR_SHIFT, HASH_CLOUD, HASH_Y, HASH_Z, WIDTH_MARGIN
+from onepass.runtime import layout
+from onepass.runtime.cpu_compile import array, kernel
+from onepass.runtime.cpu_math import bits_of, float_of, inline, like
+from onepass.runtime.cpu_rows import row_at
+from onepass.runtime.cpu_threads import spread
+
+
+def batch(points: Tensor, bounds: Tensor | None) -> tuple[Any, ...]:
+    """For contiguous bounds, which the caller keeps alive."""
+    address = 0 if bounds is None else bounds.data_ptr()
+    return array(layout.packed(points)), points.shape[-1], address, *clouds.sizes(points, bounds)
+
+
+def rounded(r2: float, points: Tensor) -> Any:
+    with np.errstate(over="ignore"):
+        return (np.float64 if points.dtype == torch.float64 else np.float32)(r2)
 
 
 def cells_per_unit(r2: np.floating) -> float:
@@ -17,11 +36,36 @@ def cells_per_unit(r2: np.floating) -> float:
 
 
 @inline
-def coordinates(points: Any, index: int) -> Any:
+def rows_of(batch: Any, cloud: int) -> tuple[int, int]:
+    _, _, bounds_at, count, width, rows = batch
+    bounds = row_at(bounds_at, np.int64(0), 0, count + 1)
+    if bounds_at == 0:
+        return cloud * width, cloud * width + width
+    if width or rows == 0:
+        return cloud * width, cloud * width + min(max(bounds[cloud], 0), width)
+    start = min(max(bounds[cloud], 0), rows)
+    return start, min(max(bounds[cloud + 1], start), rows)
+
+
+@inline
+def coordinates(batch: Any, row: int) -> Any:
     """x, y and z, with x made NaN if any is not finite. Such a point then fails every test, even at radius inf."""
-    x, y, z = points[3 * index], points[3 * index + 1], points[3 * index + 2]
-    zero = like(0, x)
+    points, axes = batch[:2]
+    x, y = points[axes * row], points[axes * row + 1]
+    z, zero = points[3 * row + 2] if axes == 3 else like(0, x), like(0, x)
     return x + (x * zero + y * zero + z * zero), y, z
+
+
+@inline
+def located(batch: Any, row: int) -> Any:
+    """A row's cloud and coordinates. Padding is not finite."""
+    _, _, bounds_at, count, width, _ = batch
+    cloud, above = row // width if width else 0, 0 if width else count
+    while above - cloud > 1:
+        middle = (cloud + above) // 2
+        cloud, above = (middle, above) if row_at(bounds_at, np.int64(0), middle, 1)[0] <= row else (cloud, middle)
+    (start, stop), (x, y, z) = rows_of(batch, cloud) if count else (0, 0), coordinates(batch, row)
+    return cloud, x if start <= row < stop else like(np.nan, x), y, z
 
 
 @inline
@@ -32,8 +76,10 @@ def _cell(coordinate: Any, per_unit: float) -> Any:
 
 
 @inline
-def hashed(x: Any, y: Any, z: Any, per_unit: float) -> Any:
-    return _cell(x, per_unit), _across(_cell(y, per_unit), _cell(z, per_unit))
+def hashed(cloud: int, x: Any, y: Any, z: Any, per_unit: float) -> Any:
+    return _cell(x, per_unit), _across(_cell(y, per_unit), _cell(z, per_unit)) + np.uint64(cloud) * np.uint64(
+        HASH_CLOUD
+    )
 
 
 @inline
@@ -48,25 +94,34 @@ def bucket(along: Any, across: Any, dy: int, dz: int, bits: int) -> Any:
 
 
 @kernel
-def grid_build(
-    begin: int, end: int, points: Any, starts: Any, cells: Any, order: Any, P: int, bits: int, per_unit: float
-) -> None:
-    """Sort each cloud by bucket. `cells` gets all x, then all y, then all z. With 0 bits the order stays."""
-    memory, (buckets,) = workspace(np.int32(0), P, (True,))
-    for cloud in range(begin, end):
-        table, target = row(starts, cloud, (1 << bits) + 1, (1 << bits) + 1), row(cells, cloud, 3 * P, 3 * P)
+def grid_buckets(begin: int, end: int, points: Any, buckets: Any, bits: int, per_unit: float) -> None:
+    for row in range(begin, end):
+        cloud, x, y, z = located(points, row)
+        along, across = hashed(cloud, x, y, z, per_unit)
+        buckets[row] = (
+            bucket(along, across, 0, 0, bits) if x == x else row % (points[4] or points[5])
+        )  # padding is dealt out evenly
+
+
+@kernel
+def grid_sort(begin: int, end: int, points: Any, buckets: Any, starts: Any, cells: Any, bits: int) -> None:
+    held = points[4] or points[5]
+    for number in range(begin, end):
+        table, base = starts[number << bits : number + 1 << bits], number * held
         table[:] = 0
-        for p in range(P if bits else 0):
-            x, y, z = coordinates(points, cloud * P + p)
-            along, across = hashed(x, y, z, per_unit)
-            buckets[p] = bucket(along, across, 0, 0, bits) if x == x else p  # NaN padding is dealt out evenly
-        for p in range(P):
-            table[buckets[p]] += 1
-        for b in range(1 << bits):
-            table[b + 1] += table[b]
-        for p in range(P - 1, -1, -1):
-            table[buckets[p]] -= 1
-            at = table[buckets[p]]
-            target[at], target[P + at], target[2 * P + at] = coordinates(points, cloud * P + p)
-            order[cloud * P + at] = p
-    release(memory)
+        for row in range(base, base + held):
+            table[buckets[row]] += 1
+        for b in range(1, len(table)):
+            table[b] += table[b - 1]
+        for row in range(base + held - 1, base - 1, -1):
+            table[buckets[row]] -= 1
+            at = 4 * (base + table[buckets[row]])
+            cells[at], cells[at + 1], cells[at + 2] = coordinates(points, row)
+            cells[at + 3] = float_of(like(row, bits_of(cells[at])))
+
+
+def point_grid(points: Tensor, bounds: Tensor | None, r2: float, starts: Tensor, cells: Tensor) -> None:
+    bounds, buckets, size = layout.packed(bounds), np.empty(len(cells), np.int32), clouds.sizes(points, bounds)
+    given, per_unit = batch(points, bounds), cells_per_unit(rounded(r2, points))
+    spread(grid_buckets, size.rows, 16, given, buckets, size.bits, per_unit)
+    spread(grid_sort, size.tables, 32 * size.width, given, buckets, array(starts), array(cells), size.bits)

@@ -7,6 +7,8 @@ from onepass.runtime.device import Device
 from onepass.runtime.layout import next_power_of_2
 
 SCAN_BLOCK = 4096  # buckets that one program sums
+QUERY_CELLS = 4.0  # radii across the cells that queries are put in order by
+_CACHED_FEATURES = 24 << 20  # bytes of one cloud that stay in the L2 cache
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Search:
     """
 
     grid: bool
+    ordered: bool  # neighbouring queries run together, so that they find features in the cache
     step: int
     hits: int
     unroll: int
@@ -47,5 +50,6 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
     unroll = max(1, min(8, 32 // hits))
     programs = min(queries, 128 // warps * gpu.units)  # four waves even out balls of unequal size
+    ordered, registers = grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P, 64 if itemsize == 4 else 128
     reason = "a large cloud: only the 27 cells around a query are tested" if grid else "a small cloud: brute force"
-    return Search(grid, threads * 4, hits, unroll, channels, warps, programs, 64 if itemsize == 4 else 128, reason)
+    return Search(grid, ordered, threads * 4, hits, unroll, channels, warps, programs, registers, reason)

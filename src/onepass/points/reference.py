@@ -1,38 +1,81 @@
 """Ball pooling in plain PyTorch, by brute force over a few queries at a time."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from onepass.points import clouds
 from onepass.runtime.layout import compute_type
 
 _STEP_ELEMENTS = 1 << 24
 
 
-def _winners(points: Tensor, queries: Tensor, features: Tensor, radius_sq: Tensor) -> Tensor:
-    dx, dy, dz = (points[:, None] - queries[:, :, None]).unbind(-1)
-    inside = (dx * dx + dy * dy) + dz * dz <= radius_sq
-    inside = (inside & points.isfinite().all(-1)[:, None] & queries.isfinite().all(-1)[:, :, None])[..., None]
-    seen = torch.where(inside, features[:, None], -torch.inf)
-    best = inside & ((seen == seen.amax(2, keepdim=True)) | seen.isnan())
-    P = points.shape[1]
-    lowest = torch.where(best, torch.arange(P, device=points.device, dtype=torch.int32)[:, None], P).amin(2)
-    return torch.where(lowest < P, lowest, -1)
+def point_grid(points: Tensor, bounds: Tensor | None, radius_sq: float) -> tuple[Tensor, Tensor]:
+    """The reference reads no grid. `PointIndex` keeps none for it, so these only have the shapes of one."""
+    size = clouds.sizes(points, bounds)
+    return points.new_zeros(size.tables << size.bits, dtype=torch.int32), points.new_zeros((size.rows, 4))
 
 
-def ball_pool(
-    points: Tensor, queries: Tensor, features: Tensor, radius_sq: float, stored_radius_sq: Tensor | None, keep: bool
-) -> tuple[Tensor, Tensor | None]:
-    (B, P, C), Q = features.shape, queries.shape[1]
-    if features.numel() == 0 or Q == 0:
-        winners = features.new_full((B, Q, C), -1, dtype=torch.int32)
-        return features.sum(1, keepdim=True).mul(0).expand(B, Q, C), winners if keep else None
+def _clouds_of(points: Tensor, bounds: Tensor | None) -> Tensor:
+    """For each point its cloud, or -1 if it is padding or not finite. Shape (B, P); B is 1 for a packed batch."""
+    rows = torch.arange(points.shape[-2], device=points.device)
+    if bounds is None:
+        cloud = torch.zeros_like(rows)
+    elif points.dim() == 3:
+        cloud = torch.where(rows < bounds[:, None], 0, -1)
+    else:
+        cloud = torch.searchsorted(bounds.contiguous(), rows, right=True) - 1
+    return torch.where(points.isfinite().all(-1), cloud, -1).view(math.prod(points.shape[:-2]), points.shape[-2])
+
+
+def _pool(values: Tensor, inside: Tensor, reduce: str) -> tuple[Tensor, Tensor | None]:
+    """Over the third dimension of (B, Q, P, C), which ends with a point that is in no ball."""
+    if reduce in ("sum", "mean"):
+        total = torch.where(inside, values, 0).sum(2)
+        return total / inside.sum(2).clamp(min=1) if reduce == "mean" else total, None
+    seen = torch.where(inside, values.detach() if reduce == "max" else -values.detach(), -torch.inf)
+    best, last = inside & ((seen == seen.amax(2, keepdim=True)) | seen.isnan()), seen.shape[2] - 1
+    lowest = torch.where(best, torch.arange(last + 1, device=seen.device)[:, None], last).amin(2, keepdim=True)
+    pooled, lowest = values.expand_as(seen).gather(2, lowest).squeeze(2), lowest.squeeze(2)
+    first_rows = torch.arange(len(seen), device=seen.device)[:, None, None] * last
+    return torch.where(lowest < last, pooled, 0), torch.where(lowest < last, lowest + first_rows, -1).int()
+
+
+def pool_balls(
+    features: Tensor, points: Tensor, queries: Tensor, weight: Tensor | None, point_bounds: Tensor | None,
+    query_bounds: Tensor | None, stored_radius_sq: Tensor | None, starts: Tensor | None, cells: Tensor | None,
+    radius_sq: float, grid_radius_sq: float, inclusive: bool, reduce: str, keep: bool, counted: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    shape, wide = (*queries.shape[:-1], features.shape[-1]), compute_type(features.dtype)
     limit = torch.tensor(radius_sq, dtype=torch.float64, device="cpu") if stored_radius_sq is None else stored_radius_sq
-    parts = queries.split(max(1, _STEP_ELEMENTS // (B * P * max(C, 3))), 1)
-    winners = torch.cat([_winners(points, part, features.detach(), limit.to(points.dtype)) for part in parts], 1)
-    return torch.where(winners >= 0, features.gather(1, winners.clamp(min=0).long()), 0), winners if keep else None
+    limit, pad = limit.to(points.dtype), torch.nn.functional.pad
+    ours, theirs = pad(_clouds_of(points, point_bounds), (0, 1), value=-1), _clouds_of(queries, query_bounds)
+    cloud, values = (pad(t if t.dim() == 3 else t[None], (0, 0, 0, 1))[:, None] for t in (points, features.to(wide)))
+    step, found = max(1, _STEP_ELEMENTS // max(1, ours.numel() * max(shape[-1], 3))), []
+    for centres, owners in zip(
+        (queries if queries.dim() == 3 else queries[None]).split(step, 1), theirs.split(step, 1), strict=True
+    ):
+        offsets = cloud - centres[:, :, None]
+        squares = [offset * offset for offset in offsets.detach().unbind(-1)]
+        distance = sum(squares[1:], squares[0])
+        inside = (distance <= limit if inclusive else distance < limit) & (ours[:, None] == owners[:, :, None])
+        inside, terms = (inside & (owners >= 0)[:, :, None])[..., None], values
+        for offset, row in (
+            () if weight is None else zip(torch.where(inside, offsets, 0).split(1, -1), weight, strict=True)
+        ):
+            terms = terms + offset.to(wide) * row
+        found.append((*_pool(terms, inside, reduce), inside.sum((2, 3))))
+    pooled, winners, counts = (None if part[0] is None else torch.cat(part, 1) for part in zip(*found, strict=True))
+    assert pooled is not None and counts is not None
+    return (
+        pooled.view(shape).to(features.dtype),
+        None if winners is None else winners.view(shape),
+        counts.view(shape[:-1]),
+    )
 
 
-def ball_pool_backward(grad: Tensor, winners: Tensor, P: int) -> Tensor:
-    wide = torch.where(winners >= 0, grad.to(compute_type(grad.dtype)), 0)
-    total = wide.new_zeros(grad.shape[0], P, grad.shape[2])
-    return (total.scatter_add(1, winners.clamp(min=0).long(), wide) if P else total).to(grad.dtype)
+def pool_balls_backward(grad: Tensor, winners: Tensor, rows: int) -> Tensor:
+    wide = torch.where(winners >= 0, grad.to(compute_type(grad.dtype)), 0).flatten(0, -2)
+    total = wide.new_zeros(rows, grad.shape[-1])
+    return (total.scatter_add(0, winners.flatten(0, -2).clamp(min=0).long(), wide) if rows else total).to(grad.dtype)

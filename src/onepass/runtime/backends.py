@@ -17,8 +17,8 @@ class FallbackWarning(UserWarning):
 
 
 @cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=2)
+def warn_once(message: str, category: type[Warning] = FallbackWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
 
 
 def _triton_obstacle(device: torch.device) -> str | None:

@@ -1,6 +1,7 @@
 """The point family's Triton backend."""
 
-from onepass.points.gpu.backward import ball_pool_backward
-from onepass.points.gpu.pool import ball_pool
+from onepass.points.gpu.backward import pool_balls_backward
+from onepass.points.gpu.grid import point_grid
+from onepass.points.gpu.pool import pool_balls
 
-__all__ = ["ball_pool", "ball_pool_backward"]
+__all__ = ["point_grid", "pool_balls", "pool_balls_backward"]

@@ -11,33 +11,32 @@ from onepass.runtime.gpu_math import begin, tile, widen
 from onepass.runtime.launch import Launch, prepared
 
 
-@triton.jit(do_not_specialize=["P", "Q"])
+@triton.jit
 def pool_scatter(
     grad: tl.tensor, winners: tl.tensor, total: tl.tensor, M: tl.tensor, C: tl.tensor, stride: tl.tensor,
-    P: tl.tensor, Q: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
     rows, cols, _ = tile(tl.program_id(0), M, C, ROWS, BLOCK)
     rows = rows[:, None]
     mask = (rows < M) & (cols < C)
     winner, values = tl.load(winners + rows * C + cols, mask, -1), widen(tl.load(grad + rows * stride + cols, mask))
-    point = rows.to(tl.int32) // Q * P + winner
-    tl.atomic_add(total + point.to(tl.int64) * C + cols, values, winner >= 0, sem="relaxed")
+    tl.atomic_add(total + winner.to(tl.int64) * C + cols, values, winner >= 0, sem="relaxed")
 
 
 @prepared
-def _launch(index: int, M: int, C: int, stride: int, P: int, Q: int) -> Launch:
+def _launch(index: int, M: int, C: int, stride: int) -> Launch:
     tiles = tiling.elementwise(M, C, 4, device.facts(index))
-    return Launch(pool_scatter, index, (tiles.programs(M, C),), tiles.reason, M, C, stride, P, Q, **tiles.constants)
+    return Launch(pool_scatter, index, (tiles.programs(M, C),), tiles.reason, M, C, stride, **tiles.constants)
 
 
-def ball_pool_backward(grad: Tensor, winners: Tensor, P: int, d_features: Tensor) -> None:
+def pool_balls_backward(grad: Tensor, winners: Tensor, rows: int, d_features: Tensor) -> None:
     if torch.are_deterministic_algorithms_enabled():
         control.note_kernel("scatter_add", "PyTorch's sorting scatter, because determinism was asked for", {})
-        d_features.copy_(reference.ball_pool_backward(grad.detach(), winners, P))
+        d_features.copy_(reference.pool_balls_backward(grad.detach(), winners, rows))
         return
     with layout.summed_into(d_features) as total:
         if grad.numel():
-            B, Q, C = grad.shape
+            M, C = grad.numel() // grad.shape[-1], grad.shape[-1]
             grad, stride = layout.rows(grad, C)
-            _launch(grad.get_device(), B * Q, C, stride, P, Q)(grad, winners, total)
+            _launch(grad.get_device(), M, C, stride)(grad, winners, total)

@@ -5,14 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onepass.points import constants, plan
-from onepass.runtime import layout
+from onepass.points import clouds, constants, plan
+from onepass.points.gpu.batches import located
+from onepass.runtime import control, layout
 from onepass.runtime.gpu_math import begin
 from onepass.runtime.launch import Launch, prepared
 
 _WIDTH_MARGIN, _FAR = tl.constexpr(constants.WIDTH_MARGIN), tl.constexpr(constants.FAR)
 _FAR_BITS, _FAR_SHIFT = tl.constexpr(constants.FAR_BITS), tl.constexpr(constants.FAR_SHIFT)
 _HASH_Y, _HASH_Z = tl.constexpr(constants.HASH_Y), tl.constexpr(constants.HASH_Z)
+_HASH_CLOUD = tl.constexpr(constants.HASH_CLOUD)
 
 
 @triton.jit
@@ -29,14 +31,6 @@ def cells_per_unit(r2: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def coordinates(points: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """x, y and z, with x made NaN if any is not finite. Such a point then fails every test, even at radius inf."""
-    at = points + 3 * index.to(tl.int64)
-    x, y, z = tl.load(at, mask), tl.load(at + 1, mask), tl.load(at + 2, mask)
-    return x + (x * 0.0 + y * 0.0 + z * 0.0), y, z
-
-
-@triton.jit
 def _cell(coordinate: tl.tensor, per_unit: tl.tensor) -> tl.tensor:
     scaled = coordinate.to(tl.float64) * per_unit
     number = ((tl.abs(scaled) + _FAR).to(tl.int64, bitcast=True) - _FAR_BITS) >> _FAR_SHIFT
@@ -44,8 +38,10 @@ def _cell(coordinate: tl.tensor, per_unit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _hashed(x: tl.tensor, y: tl.tensor, z: tl.tensor, per_unit: tl.tensor) -> tl.tuple:
-    return _cell(x, per_unit).to(tl.int32), _cell(y, per_unit) * _HASH_Y + _cell(z, per_unit) * _HASH_Z
+def _hashed(place: tl.tuple, per_unit: tl.tensor) -> tl.tuple:
+    cloud, x, y, z = place
+    across = _cell(y, per_unit) * _HASH_Y + _cell(z, per_unit) * _HASH_Z + tl.cast(cloud, tl.int64) * _HASH_CLOUD
+    return _cell(x, per_unit).to(tl.int32), across
 
 
 @triton.jit
@@ -55,14 +51,14 @@ def _bucket(along: tl.tensor, across: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def runs_around(
-    starts: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor, per_unit: tl.tensor, P: tl.tensor, bits: tl.tensor
+    starts: tl.tensor, place: tl.tuple, per_unit: tl.tensor, P: tl.tensor, bits: tl.tensor, AXES: tl.constexpr
 ) -> tl.tuple:
-    """The nine runs of sorted points around a query, laid end to end: where each ends, its offset, and their total."""
-    along, across = _hashed(x, y, z, per_unit)
+    """The runs of sorted points around a query, laid end to end: where each ends, its offset, and their total."""
+    along, across = _hashed(place, per_unit)
     ends, offsets, total = (), (), 0
-    for run in tl.static_range(9):
-        first = _bucket(along - 1, across + tl.cast(run % 3 - 1, tl.int64) * _HASH_Y
-                        + tl.cast(run // 3 - 1, tl.int64) * _HASH_Z, bits)  # fmt: skip
+    for run in tl.static_range(3 ** (AXES - 1)):
+        dy, dz = tl.cast(run % 3 - 1, tl.int64), tl.cast(run // 3 - (AXES - 2), tl.int64)
+        first = _bucket(along - 1, across + dy * _HASH_Y + dz * _HASH_Z, bits)
         after = (first + 3) & ((1 << bits) - 1)
         start = tl.load(starts + first)
         offsets += (start - total,)
@@ -77,15 +73,20 @@ def candidates(
 ) -> tl.tuple:
     """x, y, z and index of candidates `n` of `runs_around`."""
     at = tl.where(n >= ends[0], offsets[1], offsets[0])
-    for run in tl.static_range(2, 9):
+    for run in tl.static_range(2, len(ends)):
         at = tl.where(n >= ends[run - 1], offsets[run], at)
     at += n
     at = tl.where(at >= P, at - P, at).to(tl.int64)
     record = tl.load(cells + 4 * at[:, None] + tl.arange(0, 4)[None, :], mask[:, None])
     even, odd = tl.split(tl.reshape(record, (n.shape[0], 2, 2)))
     x, z = tl.split(even)
-    y, index = tl.split(odd)
-    return x, y, z, index.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True).to(tl.int32)
+    y, tag = tl.split(odd)
+    return x, y, z, row_in(tag)
+
+
+@triton.jit
+def row_in(tag: tl.tensor) -> tl.tensor:
+    return tag.to(tl.int64 if tag.dtype == tl.float64 else tl.int32, bitcast=True).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -95,24 +96,31 @@ def grid_clear(counts: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None
     tl.store(counts + at, 0, at < count // 16 * 16)
 
 
-@triton.jit(do_not_specialize=["total", "P", "bits"])
+@triton.jit(do_not_specialize=["clouds", "width", "rows", "bits"])
 def grid_place(
-    points: tl.tensor, stored_r2: tl.tensor, table: tl.tensor, ranks: tl.tensor, cells: tl.tensor,
-    total: tl.tensor, P: tl.tensor, bits: tl.tensor, r2: tl.float64, BLOCK: tl.constexpr,
+    points: tl.tensor, bounds: tl.tensor, stored_r2: tl.tensor, table: tl.tensor, ranks: tl.tensor, cells: tl.tensor,
+    clouds: tl.tensor, width: tl.tensor, rows: tl.tensor, bits: tl.tensor, r2: tl.float64, widening: tl.float64,
+    AXES: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `cells`, count each bucket's points and rank them; with it, copy them to where `table` says."""
+    """With `cells`, copy the points to where `table` says. Without, count and rank them; or with no table either, put
+    their buckets in `ranks`."""
     begin()
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live, cloud, index = i < total, i // P, i % P
-    x, y, z = coordinates(points, i, live)
-    along, across = _hashed(x, y, z, cells_per_unit(squared_radius(r2, stored_r2, points)))
-    # Points that are not finite are dealt out evenly, so that NaN padding slows no query.
-    table += (cloud.to(tl.int64) << bits) + tl.where(x == x, _bucket(along, across, bits), index)
-    if cells is None:
-        tl.store(ranks + i, tl.atomic_add(table, 1, live, sem="relaxed"), live)
+    live = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) < rows
+    row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), rows - 1)
+    place = located(points, bounds, (clouds, width, rows), row, AXES, PACKED)
+    _, x, y, z = place
+    per_unit = cells_per_unit(squared_radius(r2, stored_r2, points)) / tl.full((), widening, tl.float64)
+    along, across = _hashed(place, per_unit)
+    base = 0 if PACKED else place[0] * width
+    bucket = tl.where(x == x, _bucket(along, across, bits), row - base)  # padding is dealt out evenly
+    bucket = bucket.to(tl.int64) + (0 if PACKED else place[0].to(tl.int64) << bits)
+    if table is None:
+        tl.store(ranks + row, bucket, live)
+    elif cells is None:
+        tl.store(ranks + row, tl.atomic_add(table + bucket, 1, live, sem="relaxed"), live)
     else:
-        at = (i - index + tl.load(table, live) + tl.load(ranks + i, live)).to(tl.int64)
-        tag = (index.to(tl.int64) if x.dtype == tl.float64 else index).to(x.dtype, bitcast=True)
+        at = (base + tl.load(table + bucket) + tl.load(ranks + row)).to(tl.int64)
+        tag = (row.to(tl.int64) if x.dtype == tl.float64 else row).to(x.dtype, bitcast=True)
         record = tl.reshape(tl.join(tl.join(x, z), tl.join(y, tag)), (BLOCK, 4))
         tl.store(cells + 4 * at[:, None] + tl.arange(0, 4)[None, :], record, live[:, None])
 
@@ -126,7 +134,7 @@ def grid_block_totals(counts: tl.tensor, totals: tl.tensor, BLOCK: tl.constexpr)
 
 @triton.jit(do_not_specialize=["blocks"])
 def grid_running_sum(counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Turn each count into the number of points before its bucket, within a cloud of `blocks` blocks."""
+    """Turn each count into the number of points before its bucket, within a table of `blocks` blocks."""
     begin()
     block = tl.program_id(0)
     counts += block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -142,29 +150,64 @@ def grid_running_sum(counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, BL
 
 
 @prepared
-def _launches(index: int, B: int, P: int, r2: float) -> tuple[Launch, ...]:
-    bits = plan.table_bits(P)
+def _launches(index: int, size: clouds.Sizes, axes: int, r2: float, widening: float) -> tuple[Launch, ...]:
+    bits, buckets = size.bits, size.tables << size.bits
     block = min(plan.SCAN_BLOCK, 1 << bits)
-    blocks, reason = (1 << bits) // block, f"a table of {1 << bits} buckets for each cloud"
+    blocks, reason = (1 << bits) // block, f"tables of {1 << bits} buckets"
     return (
-        Launch(grid_clear, index, (layout.cdiv(B << bits, 2048),), reason, B << bits, BLOCK=2048),
-        Launch(grid_place, index, (layout.cdiv(B * P, 256),), reason, B * P, P, bits, r2, BLOCK=256, num_warps=4),
-        Launch(grid_block_totals, index, (B * blocks,), reason, BLOCK=block, num_warps=8),
-        Launch(grid_running_sum, index, (B * blocks,), reason, blocks, BLOCK=block, num_warps=8),
-    )
+        Launch(grid_clear, index, (layout.cdiv(buckets, 2048),), reason, buckets, BLOCK=2048),
+        Launch(
+            grid_place, index, (layout.cdiv(size.rows, 256),), reason, *size, bits, r2, widening, AXES=axes,
+            PACKED=size.width == 0, BLOCK=256, num_warps=4,
+        ),
+        Launch(grid_block_totals, index, (size.tables * blocks,), reason, BLOCK=block, num_warps=8),
+        Launch(grid_running_sum, index, (size.tables * blocks,), reason, blocks, BLOCK=block, num_warps=8),
+    )  # fmt: skip
 
 
-def build(points: Tensor, r2: float, stored_r2: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Where each bucket starts, and the points in bucket order as records of x, y, z and index."""
-    B, P, _ = points.shape
-    clear, place, block_totals, running_sum = _launches(points.get_device(), B, P, r2)
-    table = points.new_empty(B << plan.table_bits(P), dtype=torch.int32)
-    ranks, cells = table.new_empty(B * P), points.new_empty((B * P, 4))
-    totals = table.new_empty(running_sum.grid[0]) if running_sum.grid[0] > B else None
-    clear(table)
-    place(points, stored_r2, table, ranks, None)
-    if totals is not None:
-        block_totals(table, totals)
-    running_sum(table, totals)
-    place(points, stored_r2, table, ranks, cells)
+def _rank_in_order(buckets: Tensor, table: Tensor) -> Tensor:
+    """What the atomic counting does, but with each bucket's points in the order of their rows."""
+    control.note_kernel("sort", "PyTorch's stable sort, because determinism was asked for", {})
+    buckets, order = buckets.sort(stable=True)
+    starts = torch.searchsorted(buckets, torch.arange(table.numel(), device=table.device))
+    table.copy_(starts.view_as(table) - starts.view_as(table)[:, :1])
+    places = order.argsort()
+    return (places - starts[buckets[places]]).int()
+
+
+def _build(
+    points: Tensor, bounds: Tensor | None, r2: float, stored_r2: Tensor | None, widening: float, table: Tensor,
+    cells: Tensor,
+) -> None:  # fmt: skip
+    size = clouds.sizes(points, bounds)
+    if size.rows == 0 or size.clouds == 0:
+        layout.zero(table, cells)
+        return
+    clear, place, block_totals, running_sum = _launches(points.get_device(), size, points.shape[-1], r2, widening)
+    given, ranks = (layout.packed(points), layout.packed(bounds), stored_r2), table.new_empty(size.rows)
+    if torch.are_deterministic_algorithms_enabled():
+        buckets = torch.empty_like(ranks, dtype=torch.int64)
+        place(*given, None, buckets, None)
+        ranks = _rank_in_order(buckets, table.view(size.tables, -1))
+    else:
+        totals = table.new_empty(running_sum.grid[0]) if running_sum.grid[0] > size.tables else None
+        clear(table)
+        place(*given, table, ranks, None)
+        if totals is not None:
+            block_totals(table, totals)
+        running_sum(table, totals)
+    place(*given, table, ranks, cells)
+
+
+def build(
+    points: Tensor, bounds: Tensor | None, r2: float, stored_r2: Tensor | None, widening: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Where each bucket starts, and the records in bucket order, for cells `widening` times the usual width."""
+    size = clouds.sizes(points, bounds)
+    table, cells = points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4))
+    _build(points, bounds, r2, stored_r2, widening, table, cells)
     return table, cells
+
+
+def point_grid(points: Tensor, bounds: Tensor | None, r2: float, starts: Tensor, cells: Tensor) -> None:
+    _build(points, bounds, r2, None, 1.0, starts, cells)

@@ -1,0 +1,46 @@
+"""Reading a batch of clouds on the device. `clouds.py` says how one is given; `size` is its `Sizes`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rows_of(bounds: tl.tensor, size: tl.tuple, cloud: tl.tensor, PACKED: tl.constexpr) -> tl.tuple:
+    """Where a cloud starts and stops."""
+    _, width, rows = size
+    if bounds is None:
+        return cloud * width, cloud * width + width
+    elif PACKED:
+        start = tl.minimum(tl.maximum(tl.load(bounds + cloud), 0), rows)
+        return start.to(tl.int32), tl.minimum(tl.maximum(tl.load(bounds + cloud + 1), start), rows).to(tl.int32)
+    else:
+        return cloud * width, cloud * width + tl.minimum(tl.maximum(tl.load(bounds + cloud), 0), width).to(tl.int32)
+
+
+@triton.jit
+def coordinates(points: tl.tensor, row: tl.tensor, AXES: tl.constexpr) -> tl.tuple:
+    """x, y and z, with x made NaN if any is not finite. Such a point then fails every test, even at radius inf."""
+    at = points + AXES * tl.cast(row, tl.int64)
+    x, y = tl.load(at), tl.load(at + 1)
+    z = tl.load(at + 2) if AXES == 3 else tl.zeros_like(x)
+    return x + (x * 0.0 + y * 0.0 + z * 0.0), y, z
+
+
+@triton.jit
+def located(
+    points: tl.tensor, bounds: tl.tensor, size: tl.tuple, row: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr
+) -> tl.tuple:  # fmt: skip
+    """The cloud and the coordinates of rows that exist. Padding is not finite."""
+    if PACKED and bounds is not None:
+        cloud, span = row * 0, size[0] + 0
+        while span > 1:
+            half = span // 2
+            cloud = tl.where(tl.load(bounds + cloud + half) <= row, cloud + half, cloud)
+            span -= half
+    else:
+        cloud = row // size[1]
+    x, y, z = coordinates(points, row, AXES)
+    if bounds is not None:
+        start, stop = rows_of(bounds, size, cloud, PACKED)
+        x = tl.where((start <= row) & (row < stop), x, float("nan"))
+    return cloud, x, y, z

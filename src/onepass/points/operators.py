@@ -1,0 +1,126 @@
+"""The point operators, and the derivative of pooling. `clouds.py` says how batches are given."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass.points import clouds
+from onepass.runtime.layout import compute_type
+from onepass.runtime.operator import Gradient, Operator, define_alias
+
+EXTREMES = ("max", "min")
+
+
+def _allocate_grid(points: Tensor, bounds: Tensor | None, radius_sq: float) -> tuple[Tensor, Tensor]:
+    size = clouds.Sizes(*map(int, clouds.sizes(points, bounds)))
+    return points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4))
+
+
+def _allocate(
+    features: Tensor, points: Tensor, queries: Tensor, weight: Tensor | None, point_bounds: Tensor | None,
+    query_bounds: Tensor | None, stored_radius_sq: Tensor | None, starts: Tensor | None, cells: Tensor | None,
+    radius_sq: float, grid_radius_sq: float, inclusive: bool, reduce: str, keep: bool, counted: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    shape = (*queries.shape[:-1], features.shape[-1])
+    winners = features.new_empty(shape, dtype=torch.int32) if keep and reduce in EXTREMES else None
+    counts = features.new_empty(shape[:-1], dtype=torch.int64) if counted or (keep and winners is None) else None
+    return features.new_empty(shape), winners, counts
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    features, points, queries, weight, *rest = inputs[:9]
+    ctx.settings, ctx.shape, ctx.dtype, keep = inputs[9:13], features.shape, features.dtype, inputs[13]
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*[tensor for tensor in output[1:] if tensor is not None])
+    if keep and output[1] is not None and weight is None:
+        points = queries = None
+        rest = [None] * len(rest)
+    ctx.save_for_backward(*output[1:], None if keep else features, points, queries, weight, *rest)
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 15
+    winners, counts, features, *tensors = ctx.saved_tensors
+    points, queries, weight, point_bounds, query_bounds, stored_radius_sq, _, _ = tensors
+    (radius_sq, _, inclusive, reduce), needs = ctx.settings, ctx.needs_input_grad
+    if features is not None:  # a program that was traced without gradients is being trained
+        with torch.no_grad():
+            _, winners, counts = pool_balls(features, *tensors, *ctx.settings, True, False)
+    if weight is not None or reduce == "mean":  # more arithmetic follows, and rounding should come last
+        grad = grad.to(compute_type(grad.dtype))
+    if winners is not None:
+        d_features = scatter_to_winners(grad, winners, math.prod(ctx.shape[:-1])).view(ctx.shape)
+    else:  # the predicate is symmetric, so this is the sum over each point's ball of queries
+        grad = grad / counts.clamp(min=1)[..., None] if reduce == "mean" else grad
+        swapped = queries.detach(), points.detach(), None, query_bounds, point_bounds, stored_radius_sq, None, None
+        d_features = pool_balls(grad, *swapped, radius_sq, radius_sq, inclusive, "sum", False, False)[0]
+    if weight is None:
+        return d_features.to(ctx.dtype), *(None,) * 14
+
+    found = winners >= 0 if winners is not None else counts[..., None] > 0
+    grad, d_weight = torch.where(found, grad, 0), None
+    if needs[3]:
+        terms = [grad * offset for offset in _offsets(tensors, winners, found, ctx.settings, grad.dtype)]
+        d_weight = torch.stack([term.flatten(0, -2).sum(0) for term in terms])
+    d_points = _times(d_features, weight) if needs[1] else None
+    d_queries = -_times(grad if winners is not None else grad * counts[..., None], weight) if needs[2] else None
+    return d_features.to(ctx.dtype), d_points, d_queries, d_weight, *(None,) * 11
+
+
+def _times(grad: Tensor, weight: Tensor) -> Tensor:
+    """`grad @ weight.T`, which neither autocast nor TF32 can lower."""
+    return torch.stack([(grad * row).sum(-1) for row in weight], -1)
+
+
+def _offsets(
+    tensors: list[Any], winners: Tensor | None, found: Tensor, settings: tuple[Any, ...], dtype: torch.dtype
+) -> list[Tensor]:
+    """For each axis, `points - queries` at each winner, or else summed over each ball."""
+    points, queries, _, *rest = tensors
+    if winners is None:
+        zeros, axes = (
+            torch.zeros_like(points, dtype=dtype),
+            torch.eye(points.shape[-1], dtype=dtype, device=points.device),
+        )
+        return list(pool_balls(zeros, points, queries, axes, *rest, *settings[:3], "sum", False, False)[0].split(1, -1))
+    columns = torch.cat([points.new_zeros(1, points.shape[-1]), points.flatten(0, -2)]).unbind(1)
+    pairs = zip(columns, queries.split(1, -1), strict=True)
+    return [torch.where(found, column[winners + 1] - centre, 0).to(dtype) for column, centre in pairs]
+
+
+point_grid = Operator(
+    "point_grid(Tensor points, Tensor? bounds, float radius_sq) -> (Tensor, Tensor)", "onepass.points", _allocate_grid
+)
+# A stored squared radius, if there is one, replaces the number. Kernels read it in place, so there is no host sync.
+# `starts` and `cells` are a grid that was built for `grid_radius_sq`. Winners are rows of the whole batch.
+pool_balls = Operator(
+    "pool_balls(Tensor features, Tensor points, Tensor queries, Tensor? weight, Tensor? point_bounds,"
+    " Tensor? query_bounds, Tensor? stored_radius_sq, Tensor? starts, Tensor? cells, float radius_sq,"
+    " float grid_radius_sq, bool inclusive, str reduce, bool keep, bool counted) -> (Tensor, Tensor?, Tensor?)",
+    "onepass.points",
+    _allocate,
+    Gradient(_save, _backward),
+)
+scatter_to_winners = Operator(
+    "pool_balls_backward(Tensor grad, Tensor winners, SymInt rows) -> Tensor",
+    "onepass.points",
+    lambda grad, winners, rows: grad.new_empty((rows, grad.shape[-1])),
+    is_backward=True,
+)
+
+
+def _exported_ball_pool(
+    points: Tensor, queries: Tensor, features: Tensor, radius_sq: float, stored_radius_sq: Tensor | None, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    tensors = features, points, queries, None, None, None, stored_radius_sq, None, None
+    return pool_balls.overload(*tensors, radius_sq, radius_sq, True, "max", keep, False)[:2]
+
+
+define_alias(
+    "ball_pool(Tensor points, Tensor queries, Tensor features, float radius_sq, Tensor? stored_radius_sq, bool keep)"
+    " -> (Tensor, Tensor?)",
+    _exported_ball_pool,
+)
