@@ -64,8 +64,12 @@ def seeded():
     onepass.runtime.backends.warn_once.cache_clear()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as a machine with a GPU does")
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: "sm_90" not in item.name or "spills" not in item.name)  # the longest test goes first
     for item in items:
         if item.get_closest_marker("huge"):
@@ -74,3 +78,5 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU with 40 GiB"))
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and not (GPU or config.getoption("--slow")):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))

@@ -43,6 +43,7 @@ def test_info_lists_every_op_with_its_backend():
         assert re.search(rf"^ *{name} .*numba", output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     def no_compiler(function, **options):
         raise RuntimeError("no compiler here")
@@ -66,6 +67,7 @@ def test_bench_refuses_to_time_a_wrong_result(factor, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "times.json").read_text())["results"][0]["microseconds"] == {}
 
 
+@pytest.mark.slow
 def test_a_peer_is_timed_through_torch_compile():
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     result = run.measure(next(conversions.dequantize(device, True)), device, rounds=1)
@@ -87,6 +89,7 @@ def test_bench_refuses_bad_arguments(args, message):
     assert code == 2 and message in output
 
 
+@pytest.mark.slow
 def test_lidar_example(tmp_path):
     survey = laspy.create()
     survey.header.offsets = [637000, 849000, 0]
@@ -100,6 +103,7 @@ def test_lidar_example(tmp_path):
     assert code == 1 and "its header promises 3000" in output
 
 
+@pytest.mark.slow
 def test_gpt2_example_from_a_saved_block(tmp_path):
     shapes = {"x": (40, 64), "gamma": (64,), "beta": (64,), "up": (256, 64), "up_bias": (256,), "down": (64, 256)}
     block = {name: torch.randn(shape).bfloat16() / 8 for name, shape in (shapes | {"down_bias": (64,)}).items()}
@@ -109,6 +113,7 @@ def test_gpt2_example_from_a_saved_block(tmp_path):
     assert code == 0 and len(errors) == 4 and all(1e-3 < error < 0.06 for error in errors)
 
 
+@pytest.mark.slow
 def test_gradient_error_example(tmp_path):
     code, output = example("gradient_error.py", "--steps", 2, "--out", tmp_path / "a.png")
     composed, pytorch, ours = (float(line.split()[-1]) for line in output.splitlines()[-3:])

@@ -67,7 +67,9 @@ def test_a_dozen_compilations_serve_every_M_and_large_shapes_keep_large_tiles(ar
     assert plans[19942].tile.rows >= 64 and plans[19942].tile.cols >= 64
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [kind if kind in ("fp8", "int8") else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
+)
 def test_every_amd_configuration(on_triton, kind):
     tiles = {}
     for gpu in (gpu for gpu in DEVICES.values() if gpu.amd):

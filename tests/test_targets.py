@@ -42,7 +42,7 @@ def build(what, arch):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1201"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx1201"])
 def test_every_kernel_compiles(arch):
     built = build("families", arch)
     assert {kernel["name"] for kernel in built} == {
