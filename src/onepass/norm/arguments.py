@@ -13,7 +13,6 @@ from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 from onepass.runtime.operator import wants_grad
 
-_NARROW = (torch.float32, torch.bfloat16, torch.float16)
 # Where PyTorch's autocast runs LayerNorm, and RMSNorm, in float32. That differs between its releases.
 _AUTOCAST = {
     centre: tuple(
@@ -41,11 +40,6 @@ def _trailing_shape(input: Tensor, normalized_shape: int | Sequence[int]) -> tup
     return shape
 
 
-def _alike(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    """The types that compute as `dtype` does."""
-    return (dtype,) if dtype == torch.float64 else _NARROW
-
-
 def _or_float32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
 
@@ -57,7 +51,7 @@ def _widened(input: Tensor, centre: bool) -> bool:
 
 def _modulation(name: str, value: Any, input: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A row for all, for each sample, or for each token."""
-    checks.tensor(name, value, _alike(input.dtype))
+    checks.tensor(name, value, checks.alike(input.dtype))
     checks.same_device(name, value, "input", input)
     leading, mine = input.shape[: -len(shape)], value.shape[: -len(shape)]
     fits = value.shape[-len(shape) :] == shape and len(mine) in (0, min(1, len(leading)), len(leading))
@@ -93,9 +87,9 @@ def for_norm(
     strict = centre and residual is None and not _widened(input, centre)  # as F.layer_norm is
     for name, value in ("weight", weight), ("bias", bias):
         if value is not None:
-            checks.companion(name, value, (_or_float32 if strict else _alike)(input.dtype), shape, "input", input)
+            checks.companion(name, value, (_or_float32 if strict else checks.alike)(input.dtype), shape, "input", input)
     if residual is not None:
-        checks.companion("residual", residual, _alike(input.dtype), input.shape, "input", input)
+        checks.companion("residual", residual, checks.alike(input.dtype), input.shape, "input", input)
     if gate is not None:
         gate = _modulation("gate", gate, input, shape)
     offset = checks.not_nan("weight_offset", offset)

@@ -21,7 +21,7 @@ def _check_features(features: Any, points: Tensor, weight: Any) -> None:
     if features.shape[-1] > MAX_CHANNELS:
         raise checks.ShapeError(f"features must hold at most {MAX_CHANNELS} channels, got {features.shape[-1]}")
     if weight is not None:
-        allowed = (torch.float64,) if features.dtype == torch.float64 else checks.FLOATS[:3]
+        allowed = checks.alike(features.dtype)
         checks.companion("position_weight", weight, allowed, (points.shape[-1], features.shape[-1]), "points", points)
 
 

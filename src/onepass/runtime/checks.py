@@ -16,6 +16,11 @@ class DtypeError(TypeError, NotImplementedError):
     """A wrong dtype. PyTorch raises NotImplementedError for these, or its base, RuntimeError."""
 
 
+def alike(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """The float types that compute as `dtype` does."""
+    return (dtype,) if dtype == torch.float64 else (torch.float32, torch.bfloat16, torch.float16)
+
+
 def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
     return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 
