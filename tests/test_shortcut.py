@@ -20,7 +20,7 @@ def learnt(on_kernels):
 
 
 def test_a_repeated_call_is_not_checked_again(learnt, monkeypatch):
-    monkeypatch.setattr(ops._norm, "_settle", None)
+    monkeypatch.setattr(ops._norm.__self__, "_settle", None)
     x, weight, bias = (tensor + 1 for tensor in learnt)
     assert_close(onepass.layer_norm(x, (8,), weight, bias), F.layer_norm(x, (8,), weight, bias))
 
@@ -76,7 +76,7 @@ def test_what_is_learnt_is_bounded_and_holds_no_tensor(monkeypatch):
         alive = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
         del x
         assert alive.expired()
-    assert 0 < sum(map(len, ops._norm._known.values())) <= 4
+    assert 0 < sum(map(len, ops._norm.__self__._known.values())) <= 4
 
 
 def test_the_operators_that_older_exported_programs_name():

@@ -51,10 +51,10 @@ _operator = Operator(
     "activation(Tensor input, Tensor? up, str name, ScalarType? codes) -> (Tensor, Tensor?)",
     "onepass.activation",
     _allocate,
-    Wired(_wire, grads=1),
+    Wired(_wire, grads=1, results=2),
     batches=True,
 )
-_activation = Shortcut(_operator, _settle)
+_activation = Shortcut(_operator, _settle).call
 _gradients = Shortcut(
     Operator(
         "activation_backward(Tensor grad, Tensor input, Tensor? up, str name, bool[2] wanted) -> (Tensor?, Tensor?)",
@@ -63,7 +63,7 @@ _gradients = Shortcut(
         is_backward=True,
         batches=True,
     )
-)
+).call
 define_alias("gelu_tanh(Tensor input) -> Tensor", lambda input: _operator.overload(input, None, "gelu_tanh", None)[0])
 
 

@@ -34,7 +34,7 @@ def _for_modulated(x: Tensor, scale: Tensor, shift: Tensor, *rest: Any) -> tuple
     return _typed(arguments.for_modulated(x, scale, shift, None, None, eps, None), dtype)
 
 
-_norm, _modulated = Shortcut(operators.norm, _for_norm), Shortcut(operators.norm, _for_modulated)
+_norm, _modulated = (Shortcut(operators.norm, settle).call for settle in (_for_norm, _for_modulated))
 
 
 def _dense(x: Any) -> bool:

@@ -79,7 +79,7 @@ norm = Operator(
     " float offset, float eps, ScalarType dtype, bool keep) -> (Tensor, Tensor?, Tensor?, Tensor?)",
     "onepass.norm",
     _allocate,
-    Wired(_wire, grads=2),
+    Wired(_wire, grads=2, results=5),
     batches=True,
 )
 _gradients = Shortcut(
@@ -92,7 +92,7 @@ _gradients = Shortcut(
         is_backward=True,
         batches=True,
     )
-)
+).call
 
 
 def _exported_layer_norm(

@@ -11,8 +11,8 @@ from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
 from onepass.runtime.shortcut import Shortcut
 
-_norm = Shortcut(operators.norm, arguments.for_norm)
-_modulated = Shortcut(operators.norm, arguments.for_modulated)
+_norm = Shortcut(operators.norm, arguments.for_norm).call
+_modulated = Shortcut(operators.norm, arguments.for_modulated).call
 
 
 def _normed(results: tuple[Any, ...], input: Tensor) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,13 @@ _STAND_INS = {
     torch.float8_e4m3fn: torch.uint8,
     torch.float8_e5m2: torch.uint8,
 }
-_INLINED = sorted(path for name in ("cpu*.py", "constants.py") for path in Path(__file__).parents[1].glob(f"*/{name}"))
-_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _INLINED)).hexdigest()
+_SHARED = [path for name in ("cpu*.py", "constants.py") for path in Path(__file__).parents[1].glob(f"*/{name}")]
+
+
+@cache
+def _digest(folder: Path) -> str:
+    """Of all the code that a kernel in this folder can call."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted([*_SHARED, *folder.glob("*.py")]))).hexdigest()
 
 
 class _Cache(FunctionCache):
@@ -27,7 +33,7 @@ class _Cache(FunctionCache):
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # Numba only watches the kernel's own file, not those of the helpers that are inlined into it.
-        return *super()._index_key(sig, codegen), _DIGEST
+        return *super()._index_key(sig, codegen), _digest(Path(self._py_func.__code__.co_filename).parent)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         found = None

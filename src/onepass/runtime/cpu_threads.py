@@ -8,8 +8,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from operator import itemgetter
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -19,11 +18,11 @@ from torch import Tensor
 
 from onepass.runtime import control, device
 from onepass.runtime.cpu_team import in_team
+from onepass.runtime.unrolled import function, listed, names
 
 _TASK_WORK = 1 << 15  # simple element operations that are worth a task of their own
 _TASKS_PER_THREAD = 4  # evens out threads that start late or meet slow rows
 _REASON = "PyTorch's threads, as far as the work fills them"
-_address = Tensor.data_ptr
 _known_types: dict[bytes, tuple[Any, ...]] = {}
 
 # PyTorch's OpenMP threads spin for milliseconds after each of its ops. Joining their team uses that time, where a
@@ -62,22 +61,18 @@ def spreading(
 ) -> Callable[..., None]:
     """Runs `loop(begin, end, *args)` over `range(count)`, where one item costs about `work` element operations.
 
-    It takes `args` of the same types each time. Or it takes two or more tensors, of which the same are absent as of
+    It takes `args` of the same types each time. Or it takes tensors, of which the same are absent as of
     `like`, and the loop gets a tuple of their addresses, 0 for those, and then `fixed`.
     """
-    present = [i for i, tensor in enumerate(like) if tensor is not None]
-    places = [present.index(i) if i in present else -1 for i in range(len(like))]
-    pick, place = (itemgetter(*present), itemgetter(*places)) if like else (None, tuple)
     tasks = min(count, count * work // _TASK_WORK)
     kinds: Any = None
     alone: Any = None
     together: Any = None
     address = 0
+    last: list[tuple[int, Any]] = [(0, None)]  # the size of the team, and the call that starts it
 
-    def run(*args: Any) -> None:
+    def run(args: tuple[Any, ...]) -> None:
         nonlocal kinds, alone, together, address
-        if pick is not None:
-            args = place((*map(_address, pick(args)), 0)), *fixed
         team = torch.get_num_threads() if tasks > 1 else 1
         if alone is None:
             control.note_kernel(loop.__name__, _REASON, {"items": count, "threads": max(1, min(team, tasks))})
@@ -90,7 +85,8 @@ def spreading(
         if _openmp_parallel and not device.FORKS:
             together = together or _team(kinds)
             # Always the whole team: OpenMP ends and restarts threads whenever a team changes size.
-            return together(_openmp_parallel, team, address, count, step, args)
+            last[0] = started = team, partial(together, _openmp_parallel, team, address, count, step)
+            return started[1](args)
         starts = iter(range(0, count, step))  # shared: the GIL hands each start to one thread
 
         def drain(_: int) -> None:
@@ -99,7 +95,14 @@ def spreading(
 
         list(_pool(os.getpid()).map(drain, range(min(team, tasks))))
 
-    return run
+    if not like:
+        return lambda *args: run(args)
+    addresses = listed("0" if tensor is None else f"t{i}.data_ptr()" for i, tensor in enumerate(like))
+    return function(
+        listed(names("t", like)), "team, start = last[0]",
+        f"(start if team and team == threads() and not forks else run)((({addresses}),) + fixed)",
+        run=run, fixed=fixed, last=last, threads=torch.get_num_threads, forks=device.FORKS,
+    )  # fmt: skip
 
 
 def spread(loop: Any, count: int, work: int, *args: Any) -> None:
