@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ if not GPU:
         interpreter.repair()
 
 import onepass  # noqa: E402
+from onepass.points import plan  # noqa: E402
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,28 @@ def on_kernels(request):
 @pytest.fixture(params=["triton"])
 def on_triton(request):
     yield from _enter(request.param)
+
+
+@pytest.fixture(params=["brute", "structure"])
+def by(request, on, monkeypatch):
+    """Each backend with each of its ways to search a cloud, whatever its size."""
+    large, search = request.param == "structure", plan.search
+    if on.backend == "reference" and large:
+        pytest.skip("the reference has no grid or tree")
+    for choice in "cpu_uses_grid", "uses_grid", "uses_tree":
+        monkeypatch.setattr(plan, choice, lambda *sizes: large)
+    monkeypatch.setattr(plan, "search", lambda *sizes: replace(search(*sizes), ordered=large))
+    monkeypatch.setattr(plan, "HELD_BYTES", 0 if large else plan.HELD_BYTES)
+    if on.backend != "triton":
+        yield on
+        return
+    from onepass.points.gpu import pool, sampling
+
+    for launcher in pool, sampling:
+        launcher._launch.cache_clear()
+    yield on
+    for launcher in pool, sampling:
+        launcher._launch.cache_clear()
 
 
 @pytest.fixture(autouse=True)

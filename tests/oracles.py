@@ -151,3 +151,35 @@ def ball_pool(points, queries, features, radius):
             if len(ball):
                 pooled[b, q], winners[b, q] = features[b, ball].max(0), ball[features[b, ball].argmax(0)]
     return pooled, winners
+
+
+def distances(points, query):
+    """The contract's squared distances from one query to one cloud; NaN where either is not finite."""
+    with np.errstate(all="ignore"):
+        dx, dy, *dz = (points - query).T
+        squares = (dx * dx + dy * dy) + (dz[0] * dz[0] if dz else 0)
+    return np.where(np.isfinite(points).all(1) & np.isfinite(query).all(), squares, np.nan).astype(points.dtype)
+
+
+def neighbours(points, queries, radius=np.inf, inclusive=True):
+    """For each query of one cloud, its ball as (squared distance, index), by index. No queries: each other point."""
+    points, balls = points.detach().cpu().numpy(), []
+    with np.errstate(over="ignore"):
+        r2 = points.dtype.type(radius * radius)
+    for q, query in enumerate(points if queries is None else queries.detach().cpu().numpy()):
+        squares = distances(points, query)
+        inside = np.flatnonzero(squares <= r2 if inclusive else squares < r2)
+        inside = inside[inside != q] if queries is None else inside
+        balls.append(list(zip(squares[inside].tolist(), inside.tolist(), strict=True)))
+    return balls
+
+
+def farthest(points, count, start=0):
+    points, chosen = points.cpu().numpy(), []
+    left = np.flatnonzero(np.isfinite(points).all(1))
+    nearest = np.full(len(left), np.inf)
+    while len(chosen) < count and len(left):
+        chosen.append(start if not chosen and start in left else int(left[nearest.argmax()]))
+        left, nearest = left[left != chosen[-1]], nearest[left != chosen[-1]]
+        nearest = np.minimum(nearest, distances(points[left], points[chosen[-1]]))
+    return chosen + [-1] * (count - len(chosen))

@@ -16,6 +16,8 @@ class Op:
     sample: Callable  # (place, rows) -> those tensors; the ones that get gradients require them
     forward: dict  # backend -> the kernels that it launches, or prefixes of their names
     backward: dict | None = None
+    sized_by_data: bool = False
+    composed: bool = False  # it does small sums of its own in PyTorch
 
     def run(self, tensors, call=None):
         """Every result, then every gradient."""
@@ -67,6 +69,14 @@ def _activation(function, count):
         return [_trainable(on, rows, 48) for _ in range(count)]
 
     return Op(function.__name__, function, sample, _both("activation_forward"), _both("activation_backward"))
+
+
+def _search(name, call, kernels, **facts):
+    return Op(name, call, lambda on, rows: [on.randn(1, 40, 3), on.randn(1, rows, 3)], kernels, **facts)
+
+
+def _lists(on, rows):
+    return [_trainable(on, 2, 9, 5), on(torch.randint(-1, 9, (2, rows, 3)))]
 
 
 OPS = [
@@ -139,6 +149,41 @@ OPS = [
         _both("pool_search"),
         _both("pool_scatter"),
     ),
+    _search("ball_query", lambda points, queries: onepass.ball_query(points, queries, 0.9, 4), _both("ball_search")),
+    _search(
+        "radius_graph",
+        lambda points, queries: onepass.radius_graph(points, queries, 0.9),
+        {"triton": ("ball_search", "ball_order"), "numba": ("ball_search",)},
+        sized_by_data=True,
+    ),
+    _search(
+        "knn",
+        lambda points, queries: onepass.knn(points, queries, 2),
+        {"triton": ("nearest_search",), "numba": ("tree_", "sort", "nearest_search")},
+    ),
+    Op(
+        "farthest_points",
+        lambda points, like: onepass.farthest_points(points, like.shape[0] % 32),
+        lambda on, rows: [on.randn(2, 40, 3), on.randn(rows, 1)],
+        {"triton": ("farthest_held",), "numba": ("tree_", "sort", "farthest_pruned")},
+    ),
+    Op(
+        "voxel_downsample",
+        lambda points, features: onepass.voxel_downsample(points, 1.0, features),
+        lambda on, rows: [on.randn(2, rows, 3), on.randn(2, rows, 5)],
+        _both("sort", "list_pool"),
+        sized_by_data=True,
+    ),
+    Op(
+        "interpolate",
+        onepass.interpolate,
+        lambda on, rows: [on.randn(1, 9, 3), on.randn(1, rows, 3), _trainable(on, 1, 9, 5)],
+        {"triton": ("nearest_search", "list_pool"), "numba": ("tree_", "sort", "nearest_search", "list_pool")},
+        _both("list_scatter"),
+        composed=True,
+    ),
+    Op("gather_neighbors", onepass.gather_neighbors, _lists, _both("list_pool"), _both("list_scatter")),
+    Op("pool_neighbors", onepass.pool_neighbors, _lists, _both("list_pool"), _both("pool_scatter")),
 ]
 
 

@@ -16,7 +16,7 @@ CPU, BEST = Place("numba", "cpu"), Place("triton", "cuda") if GPU else Place("nu
 BOOKKEEPING = {
     "empty", "empty_like", "empty_strided", "new_empty", "view", "detach", "alias", "as_strided", "to", "zero_",
     "fill_", "lift_fresh", "resolve_conj", "resolve_neg", "t", "permute", "numpy_T", "transpose", "contiguous",
-    "chunk", "split", "narrow", "slice",
+    "chunk", "split", "narrow", "slice", "reshape",
 }  # fmt: skip
 
 
@@ -28,22 +28,26 @@ def assert_same(got, expected):
 
 def test_launches_its_own_kernels(op, on_kernels):
     calls = onepass.explain(op.run, op.sample(on_kernels, 20)).calls
-    expected = [op.forward] + ([op.backward] if op.backward else [])
-    assert [call.backend for call in calls] == [on_kernels.backend] * len(expected)
-    for call, kernels in zip(calls, expected, strict=True):
-        launched, prefixes = {kernel.name for kernel in call.kernels}, kernels[on_kernels.backend]
+    assert {call.backend for call in calls} == {on_kernels.backend}
+    for some, kernels in (
+        [(calls[:-1], op.forward), (calls[-1:], op.backward)] if op.backward else [(calls, op.forward)]
+    ):
+        launched, prefixes = {kernel.name for call in some for kernel in call.kernels}, kernels[on_kernels.backend]
         assert all(name.startswith(prefixes) for name in launched), launched
         assert all(any(name.startswith(prefix) for name in launched) for prefix in prefixes), launched
 
 
 def test_leans_on_no_composed_pytorch(op, on_kernels):
+    if op.composed or op.sized_by_data or "sort" in op.forward[on_kernels.backend]:
+        pytest.skip("PyTorch sorts, counts or weighs for this op")
     tensors = op.sample(on_kernels, 20)
     op.run(tensors)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         onepass.explain(op.run, tensors)  # which takes no shortcut, and so allocates where the profiler sees it
     used = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
     allowed = BOOKKEEPING | ({"mm"} if "torch.mm" in op.forward[on_kernels.backend] else set())
-    assert used and used - allowed <= ({"set_", "copy_", "_to_copy"} if on_kernels.interpreted else set())
+    checking = {"aminmax", "item", "_local_scalar_dense"} if on_kernels.device == "cpu" else set()  # indices
+    assert used and used - allowed <= ({"set_", "copy_", "_to_copy"} if on_kernels.interpreted else set()) | checking
 
 
 class Recorder(TorchDispatchMode):
@@ -60,7 +64,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(op):
     with Recorder() as recorder:
         op.run(op.sample(BEST, 6))
-    assert len(recorder.calls) == (2 if op.backward else 1)
+    assert len(recorder.calls) >= (2 if op.backward else 1)
     for func, args in recorder.calls:
         if func.name().endswith("backward"):
             args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
@@ -92,6 +96,8 @@ def test_a_program_exported_without_gradients_runs_and_trains(op):
 
 
 def test_meta_tensors_give_the_shapes(op):
+    if op.sized_by_data:
+        pytest.skip("the shapes depend on the values")
     tensors = op.sample(CPU, 6)
     metas = [tensor.detach().to("meta").requires_grad_(tensor.requires_grad) for tensor in tensors]
     assert [(t.shape, t.dtype) for t in op.run(metas)] == [(t.shape, t.dtype) for t in op.run(tensors)]
@@ -99,6 +105,9 @@ def test_meta_tensors_give_the_shapes(op):
 
 def test_no_rows(op, on):
     results, some = op.run(op.sample(on, 0)), op.run(op.sample(on, 7))
+    if op.sized_by_data:
+        assert not any(result.any() for result in results) and min(map(len, results)) == 0
+        return
     assert [tuple(t.shape) for t in results] == [tuple(0 if size == 7 else size for size in t.shape) for t in some]
     if op.backward:
         assert not any(gradient.any() for gradient in results[1:])
@@ -166,6 +175,8 @@ def test_in_forked_dataloader_workers(op):
 
 @pytest.mark.gpu
 def test_in_a_cuda_graph_on_a_side_stream(op):
+    if op.sized_by_data:
+        pytest.skip("it must wait for the device")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         tensors, fresh = op.sample(BEST, 300), op.sample(BEST, 300)

@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 import random
 
@@ -11,24 +10,6 @@ from table import kernels
 
 import onepass
 from onepass.points import clouds, constants, plan
-
-
-@pytest.fixture(params=["brute", "grid"])
-def by(request, on, monkeypatch):
-    """Each backend with each of its search methods, whatever the size of the cloud."""
-    grid, search = request.param == "grid", plan.search
-    if on.backend == "reference" and grid:
-        pytest.skip("the reference has no grid")
-    monkeypatch.setattr(plan, "cpu_uses_grid", lambda P, Q: grid)
-    monkeypatch.setattr(plan, "search", lambda *sizes: dataclasses.replace(search(*sizes), grid=grid, ordered=grid))
-    if on.backend != "triton":
-        yield on
-        return
-    from onepass.points.gpu import pool
-
-    pool._launch.cache_clear()
-    yield on
-    pool._launch.cache_clear()
 
 
 def check(points, queries, features, radius):

@@ -49,6 +49,8 @@ def test_every_kernel_compiles(arch):
         "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
         "activation_backward", "activation_codes", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales",
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
+        "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
+        "farthest_held", "farthest_pruned", "list_pool", "list_scatter",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -88,6 +90,8 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 
 def _families():
+    from onepass.points.gpu import balls
+
     def both_ways(function, *tensors):
         result = function(*(tensor.requires_grad_() for tensor in tensors))
         result.backward(torch.empty_like(result))
@@ -107,6 +111,14 @@ def _families():
         both_ways(
             lambda features, cloud=cloud: onepass.ball_pool(cloud, cloud, features, 0.1), _empty(1, P, 64, dtype=dtype)
         )
+    weight, near = _empty(3, 64, dtype=torch.float32), torch.zeros(1, 24000, 3, dtype=torch.int64)
+    both_ways(lambda f, w: onepass.ball_pool(cloud, cloud, f, 0.1, position_weight=w), _empty(1, P, 64), weight)
+    both_ways(lambda features: onepass.pool_neighbors(features, near, "mean"), _empty(1, P, 64))
+    onepass.ball_query(cloud, None, 0.1, 32)
+    onepass.knn(cloud, None, 16)
+    for count in 4096, 24000:
+        onepass.farthest_points(cloud[:, :count], 2)
+    balls._order(-1, 1)(near, near.int(), near)
 
 
 def _products(gpu, built, largest_only):

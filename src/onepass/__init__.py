@@ -8,7 +8,18 @@ from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.gemm import scaled_linear
 from onepass.models import accelerate
 from onepass.norm import ada_layer_norm, add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from onepass.points import PointIndex, ball_pool
+from onepass.points import (
+    PointIndex,
+    ball_pool,
+    ball_query,
+    farthest_points,
+    gather_neighbors,
+    interpolate,
+    knn,
+    pool_neighbors,
+    radius_graph,
+    voxel_downsample,
+)
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.runtime.backends import FallbackWarning
 from onepass.runtime.control import backend, explain
@@ -24,16 +35,24 @@ __all__ = [
     "add_rms_norm",
     "backend",
     "ball_pool",
+    "ball_query",
     "dequantize",
     "explain",
+    "farthest_points",
+    "gather_neighbors",
     "geglu",
     "gelu",
     "gelu_tanh",
+    "interpolate",
+    "knn",
     "layer_norm",
     "nn",
     "norm",
+    "pool_neighbors",
     "quantize",
+    "radius_graph",
     "rms_norm",
     "scaled_linear",
     "swiglu",
+    "voxel_downsample",
 ]

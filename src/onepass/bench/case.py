@@ -30,6 +30,7 @@ class Case:
     work: str
     shape: str
     build: Callable[[], Race]
+    memory: bool = False  # on a GPU, also measure the peak
     host: bool = False  # time the caller's thread, not the device
 
 

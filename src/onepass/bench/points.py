@@ -1,7 +1,8 @@
-"""Benchmarks of the point-cloud ops. Points are uniform in the unit cube, unless a case says otherwise."""
+"""Benchmarks of pooling over balls. Points are uniform in the unit cube, unless a case says otherwise."""
 
 import importlib
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -81,11 +82,14 @@ def _backward(sizes: Sizes, reduce: str, device: torch.device) -> Race:
     return Race(ours, error, 1e-5, {"forward": lambda: forward})
 
 
+def lidar(device: torch.device) -> Tensor:
+    angle, distance = torch.rand(2, 1, 120_000, device=device)
+    return torch.nn.functional.pad(torch.view_as_real(torch.polar(80**distance, 2 * torch.pi * angle)), (0, 1))
+
+
 def _lidar(device: torch.device) -> Race:
     """A plane seen from one spot, beside an even plane with as many neighbours in all."""
-    angle, distance = torch.rand(2, 1, 120_000, device=device)
-    spot = torch.view_as_real(torch.polar(80**distance, 2 * torch.pi * angle))
-    points, features = torch.nn.functional.pad(spot, (0, 1)), torch.randn(1, 120_000, 64, device=device)
+    points, features = lidar(device), torch.randn(1, 120_000, 64, device=device)
     mean_count = onepass.ball_pool(points, points, features, 0.5, return_counts=True)[1].double().mean()
     even = torch.rand_like(points) * torch.tensor([1, 1, 0], device=device)
     even *= (120_000 * torch.pi * 0.5**2 / mean_count).sqrt()
@@ -105,3 +109,39 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for reduce in "max", "mean":
         for each in sizes[1:]:
             yield Case(f"ball_pool backward, {reduce}", _label(each), partial(_backward, each, reduce, device))
+
+
+def _set_abstraction(sizes: Sizes, sampling: bool, device: torch.device) -> Race:
+    """Beside the same layer on the first 32 neighbours, grouped. Both give gradients to features and parameters."""
+    B, P, Q, C, radius = sizes
+    layer = onepass.nn.SetAbstraction(C, C, radius, Q).to(device)
+    points, features = torch.rand(B, P, 3, device=device), torch.randn(B, P, C, device=device, requires_grad=True)
+    given, grad = None if sampling else points[:, :Q].contiguous(), torch.randn(B, Q, C, device=device)
+
+    def grouped(layer: Any, features: Tensor, queries: Tensor | None = given, k: int = 32) -> Tensor:
+        queries = onepass.gather_neighbors(points, onepass.farthest_points(points, Q)) if queries is None else queries
+        near = onepass.ball_query(points, queries, radius, k, select="first")
+        near = torch.where(near >= 0, near, near[..., :1])
+        offsets = (onepass.gather_neighbors(points, near) - queries[:, :, None]).to(features.dtype) / radius
+        lifted = layer.linear(onepass.gather_neighbors(features, near)).flatten(0, 2)
+        lifted = lifted.addmm_(offsets.flatten(0, 2), layer.position_weight).view(*near.shape, C)
+        return layer.mlp(lifted.max(2).values)
+
+    def trained(forward: Any) -> Any:
+        return lambda: torch.autograd.grad(forward(), [features, *layer.parameters()], grad)
+
+    def error() -> float:
+        queries, got = layer(points, features, given)
+        return relative_error(
+            [got[:, :16]], [grouped(deepcopy(layer).double(), features.double(), queries[:, :16], 256)]
+        )
+
+    peers: dict[str, Any] = {"grouped": lambda: trained(partial(grouped, layer, features))}
+    return Race(trained(lambda: layer(points, features, given)[1]), error, 1e-5, peers)
+
+
+def set_abstraction(device: torch.device, quick: bool) -> Iterator[Case]:
+    sizes: Sizes = (8, 24000, 6000, 128, 0.07) if device.type == "cuda" else (2, 4096, 1024, 128, 0.125)
+    for sampling in [False] if quick else [False, True]:
+        shape, build = _label(sizes) + ", sampling" * sampling, partial(_set_abstraction, sizes, sampling, device)
+        yield Case("SetAbstraction forward + backward", shape, build, memory=True)

@@ -59,6 +59,8 @@ def tables(results: list[Result]) -> Iterator[Table]:
             table.add_row(
                 *_start(row), *(f"{times[name] / times['onepass']:.2f}x" if name in times else "" for name in peers)
             )
+        peaks = [f"{name} {size / 1e6:.0f}" for row in rows[:1] for name, size in row.peak_bytes.items()]
+        table.caption = f"Peak memory in the first row, MB: {', '.join(peaks)}" if peaks else None
         yield table
 
 

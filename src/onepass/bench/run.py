@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 import torch._functorch.config
 
-from onepass.bench import activations, conversions, gemm, norms, points, timing
+from onepass.bench import activations, conversions, gemm, neighbors, norms, points, timing
 from onepass.bench.case import Case, Timed
 
 OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
@@ -21,6 +21,15 @@ OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "dequantize": conversions.dequantize,
     "gemm": gemm.cases,
     "ball_pool": points.cases,
+    "ball_query": neighbors.ball_query,
+    "radius_graph": neighbors.radius_graph,
+    "knn": neighbors.knn,
+    "farthest_points": neighbors.farthest_points,
+    "voxel_downsample": neighbors.voxel_downsample,
+    "interpolate": neighbors.interpolate,
+    "gather_neighbors": partial(neighbors.indexed, "gather_neighbors"),
+    "pool_neighbors": partial(neighbors.indexed, "pool_neighbors"),
+    "SetAbstraction": points.set_abstraction,
     "host": norms.host_time,
 }
 ALIASES = {"scaled_linear": "gemm"}
@@ -34,6 +43,7 @@ class Result:
     tolerance: float
     microseconds: dict[str, float] = field(default_factory=dict)  # "onepass" and each peer; none for a wrong result
     skipped: dict[str, str] = field(default_factory=dict)  # peers that could not run, and why
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # beyond the inputs, where the case asks for it
 
     @property
     def right(self) -> bool:
@@ -60,6 +70,8 @@ def measure(case: Case, device: torch.device, rounds: int) -> Result:
                     candidates[name] = peer
             except Exception as failure:  # a peer may need a compiler, or another chip
                 result.skipped[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
+        if case.memory and device.type == "cuda":
+            result.peak_bytes = {name: _peak_bytes(run) for name, run in candidates.items()}
         if case.host:
             result.microseconds = timing.host_microseconds(candidates, rounds, 200)
         else:
@@ -67,6 +79,13 @@ def measure(case: Case, device: torch.device, rounds: int) -> Result:
             result.microseconds = timer(candidates, rounds)
     torch.cuda.empty_cache()
     return result
+
+
+def _peak_bytes(run: Timed) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
 
 
 @cache

@@ -1,6 +1,7 @@
 """The ops as modules. Pickles name this package, so the classes say that they live here."""
 
 from onepass.nn.layers import GELUTanh, LayerNorm, RMSNorm
+from onepass.nn.pointnet import FeaturePropagation, SetAbstraction
 from onepass.nn.points import BallPool
 
-__all__ = ["BallPool", "GELUTanh", "LayerNorm", "RMSNorm"]
+__all__ = ["BallPool", "FeaturePropagation", "GELUTanh", "LayerNorm", "RMSNorm", "SetAbstraction"]

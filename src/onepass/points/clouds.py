@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from onepass.points import plan
-from onepass.points.constants import MAX_POINTS
-from onepass.runtime import backends, checks
+from onepass.points.constants import FAN, MAX_CHANNELS, MAX_POINTS, REDUCTIONS
+from onepass.runtime import backends, checks, layout
 from onepass.runtime.operator import is_plain, watched
+
+INTEGERS = (torch.int64, torch.int32)
 
 
 class Sizes(NamedTuple):
@@ -31,12 +33,46 @@ class Sizes(NamedTuple):
     def bits(self) -> int:
         return plan.table_bits(self.width or self.rows)
 
+    @property
+    def each(self) -> int:
+        """Rows in an average cloud."""
+        return -(-self.rows // max(self.clouds, 1))
+
 
 def sizes(points: Tensor, bounds: Tensor | None) -> Sizes:
     if points.dim() == 3:
         return Sizes(points.shape[0], points.shape[1], points.shape[0] * points.shape[1])
     return (Sizes(1, points.shape[0], points.shape[0]) if bounds is None
             else Sizes(bounds.shape[0] - 1, 0, points.shape[0]))  # fmt: skip
+
+
+def laid_out(
+    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None
+) -> tuple[tuple[Any, ...], Sizes, Sizes]:
+    """For kernels: points and their bounds, then queries and theirs, all contiguous; and the sizes of the two."""
+    searched = layout.packed(points), layout.packed(point_bounds)
+    centres = searched if queries is None else (layout.packed(queries), layout.packed(query_bounds))
+    return (*searched, *centres), sizes(*searched), sizes(*centres)
+
+
+def empty_grid(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+    size = Sizes(*map(int, sizes(points, bounds)))
+    return points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4))
+
+
+def record_stride(rows: int) -> int:
+    return (rows // FAN + 2) * FAN
+
+
+def empty_tree(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With room to read a whole node from any record or box on."""
+    rows = sizes(points, bounds).rows
+    return points.new_empty((4, record_stride(rows))), points.new_empty((7, rows // (FAN - 1) + 2 * FAN))
+
+
+def readable(values: Tensor) -> bool:
+    """Whether they can be checked with no sync, and with no tracer to mislead."""
+    return values.is_cpu and not torch.compiler.is_compiling() and is_plain(values) and not watched()
 
 
 def coordinates(name: str, value: Any) -> Tensor:
@@ -64,15 +100,20 @@ def bounds_of(name: str, points: Tensor, lengths: Any, offsets: Any) -> Tensor |
         raise checks.ShapeError(f"{other} does not go with {owner} of shape {tuple(points.shape)}: give {argument}")
     if bounds is None:
         return None
-    checks.tensor(argument, bounds, (torch.int64, torch.int32))
-    if bounds.dim() != 1 or (bounds.shape[0] < 1 if packed else bounds.shape[0] != points.shape[0]):
-        wanted = "(B + 1,)" if packed else (points.shape[0],)
+    return checked_bounds(argument, bounds, None if packed else points.shape[0], points.shape[-2], owner, points)
+
+
+def checked_bounds(argument: str, bounds: Any, count: int | None, rows: int, owner: str, main: Tensor) -> Tensor:
+    """The lengths of `count` clouds, or with no count, offsets; as int64, on the device of `main`."""
+    checks.tensor(argument, bounds, INTEGERS)
+    if bounds.dim() != 1 or (bounds.shape[0] < 1 if count is None else bounds.shape[0] != count):
+        wanted = "(B + 1,)" if count is None else (count,)
         raise checks.ShapeError(f"{argument} must have shape {wanted}, got {tuple(bounds.shape)}")
     if not bounds.is_cpu:
-        checks.same_device(argument, bounds, owner, points)
-    elif not torch.compiler.is_compiling() and is_plain(bounds) and not watched():
-        _check_values(argument, bounds, points.shape[-2], packed)
-    return bounds.to(points.device, torch.int64, non_blocking=bounds.is_cpu)
+        checks.same_device(argument, bounds, owner, main)
+    elif readable(bounds):
+        _check_values(argument, bounds, rows, count is None)
+    return bounds.to(main.device, torch.int64, non_blocking=bounds.is_cpu)
 
 
 def _check_values(argument: str, bounds: Tensor, rows: int, packed: bool) -> None:
@@ -95,3 +136,20 @@ def check_match(points: Tensor, point_bounds: Tensor | None, queries: Tensor, qu
     ours, theirs = sizes(points, point_bounds).clouds, sizes(queries, query_bounds).clouds
     if ours != theirs:
         raise checks.ShapeError(f"query_offsets must describe as many clouds as point_offsets, {ours}, got {theirs}")
+
+
+def check_features(features: Any, points: Tensor) -> None:
+    checks.tensor("features", features)
+    if features.shape[:-1] != points.shape[:-1]:
+        wanted = ", ".join(map(str, (*points.shape[:-1], "C")))
+        raise checks.ShapeError(f"features must have shape ({wanted}), got {tuple(features.shape)}")
+    checks.same_device("features", features, "points", points)
+    if features.shape[-1] > MAX_CHANNELS:
+        raise checks.ShapeError(f"features must hold at most {MAX_CHANNELS} channels, got {features.shape[-1]}")
+    if (rows := math.prod(features.shape[:-1])) > MAX_POINTS:
+        raise checks.ShapeError(f"features must hold at most {MAX_POINTS} points, got {rows}")
+
+
+def check_reduction(reduce: Any) -> None:
+    if reduce not in REDUCTIONS:
+        raise ValueError(f'reduce must be "max", "min", "mean" or "sum", got {reduce!r}')

@@ -1,4 +1,4 @@
-"""The public point-cloud ops and their checks."""
+"""The public ball pooling, and its checks."""
 
 from typing import Any
 
@@ -6,23 +6,9 @@ import torch
 from torch import Tensor
 
 from onepass.points import clouds, operators
-from onepass.points.constants import MAX_CHANNELS, REDUCTIONS
-from onepass.points.index import PointIndex
+from onepass.points.index import NONE, PointIndex, search
 from onepass.runtime import checks
 from onepass.runtime.operator import wants_grad
-
-
-def _check_features(features: Any, points: Tensor, weight: Any) -> None:
-    checks.tensor("features", features)
-    if features.shape[:-1] != points.shape[:-1]:
-        wanted = ", ".join(map(str, (*points.shape[:-1], "C")))
-        raise checks.ShapeError(f"features must have shape ({wanted}), got {tuple(features.shape)}")
-    checks.same_device("features", features, "points", points)
-    if features.shape[-1] > MAX_CHANNELS:
-        raise checks.ShapeError(f"features must hold at most {MAX_CHANNELS} channels, got {features.shape[-1]}")
-    if weight is not None:
-        allowed = checks.alike(features.dtype)
-        checks.companion("position_weight", weight, allowed, (points.shape[-1], features.shape[-1]), "points", points)
 
 
 def pool_with_radius_sq(
@@ -31,27 +17,24 @@ def pool_with_radius_sq(
     bounds: tuple[Tensor | None, ...] = (None,) * 4,
 ) -> Any:  # fmt: skip
     """`bounds` are the lengths and offsets of the points, then those of the queries."""
-    if reduce not in REDUCTIONS:
-        raise ValueError(f'reduce must be "max", "min", "mean" or "sum", got {reduce!r}')
-    number, stored = (0.0, radius_sq) if isinstance(radius_sq, Tensor) else (radius_sq, None)
-    if isinstance(points, PointIndex) and stored is None:
-        index = points
-        index._check(number, *bounds[:2])
-        points, point_bounds, grid, grid_number = index.points, index._bounds, index._grid, index.radius * index.radius
-    else:
-        points, grid, grid_number = clouds.coordinates("points", points), (None, None), number
-        point_bounds = clouds.bounds_of("point", points, *bounds[:2])
-    queries = clouds.coordinates("queries", queries)
-    query_bounds = clouds.bounds_of("query", queries, *bounds[2:])
-    clouds.check_match(points, point_bounds, queries, query_bounds)
-    _check_features(features, points, weight)
-    if stored is not None:
-        checks.companion("radius_sq", stored, (torch.float64,), (), "points", stored if stored.is_cpu else points)
-    if weight is None and wants_grad(points, queries):  # the result is then piecewise constant in the coordinates
-        points, queries = points.detach(), queries.detach()
+    clouds.check_reduction(reduce)
+    checks.tensor("queries", queries)
+    found = search(points, queries, *bounds)
+    cloud, centres = found[:2]
+    clouds.check_features(features, cloud)
+    if weight is not None:
+        shape = cloud.shape[-1], features.shape[-1]
+        checks.companion("position_weight", weight, checks.alike(features.dtype), shape, "points", cloud)
+    elif wants_grad(cloud, centres):  # the result is then piecewise constant in the coordinates
+        cloud, centres = found.constants[:2]  # type: ignore[assignment]
+    if isinstance(radius_sq, Tensor):
+        checks.companion(
+            "radius_sq", radius_sq, (torch.float64,), (), "points", radius_sq if radius_sq.is_cpu else cloud
+        )
+    grid = (radius_sq, *NONE, 0.0, 0.0) if isinstance(radius_sq, Tensor) else (None, *found.grid(radius_sq))
     pooled, _, counts = operators.pool_balls(
-        features, points, queries, weight, point_bounds, query_bounds, stored, *grid, number, grid_number,
-        bool(inclusive), reduce, wants_grad(features, points, queries, weight), bool(counted),
+        features, cloud, centres, weight, found.point_bounds, found.query_bounds, *grid, bool(inclusive), reduce,
+        wants_grad(features, cloud, centres, weight), bool(counted),
     )  # fmt: skip
     return (pooled, counts) if counted else pooled
 

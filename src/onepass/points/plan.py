@@ -2,25 +2,30 @@
 
 from dataclasses import dataclass
 
-from onepass.points.constants import MIN_BITS
+from onepass.points.constants import FAN, FAN_BITS, MIN_BITS
 from onepass.runtime.device import Device
-from onepass.runtime.layout import next_power_of_2
+from onepass.runtime.layout import cdiv, next_power_of_2
 
 SCAN_BLOCK = 4096  # buckets that one program sums
 QUERY_CELLS = 4.0  # radii across the cells that queries are put in order by
+SHORT_LIST = 512  # neighbours that are put in order by comparing each with each; longer lists are sorted
+HELD_BYTES = 4 * 8192  # of one coordinate of a cloud that is sampled in registers
 _CACHED_FEATURES = 24 << 20  # bytes of one cloud that stay in the L2 cache
 
 
 @dataclass(frozen=True)
 class Search:
-    """A program takes one query at a time. It tests `step` candidates at once, then loads `unroll` tiles of features.
+    """A program takes `group` queries at a time. For each it tests `tests` tiles of `lanes` candidates at once, then
+    loads `unroll` tiles of features.
 
-    A tile is `hits` x `channels`: 16 bytes for each thread.
+    A tile of features is `hits` x `channels` for each query: at least 16 bytes for each thread.
     """
 
     grid: bool
     ordered: bool  # neighbouring queries run together, so that they find features in the cache
-    step: int
+    group: int
+    lanes: int
+    tests: int
     hits: int
     unroll: int
     channels: int
@@ -40,16 +45,69 @@ def cpu_uses_grid(P: int, Q: int) -> bool:
     return P * Q > 30 * P + 300 * Q
 
 
+def uses_grid(B: int, P: int, Q: int) -> bool:
+    """On a GPU, building the grid takes about as long as 8 million tests, and a look-up in it as long as 500."""
+    return B * Q * P > 8_000_000 + 500 * B * Q + 16 * B * P
+
+
+def describe(grid: bool) -> str:
+    return "a large cloud: only the 27 cells around a query are tested" if grid else "a small cloud: brute force"
+
+
+def programs(queries: int, warps: int, gpu: Device) -> int:
+    return min(queries, 128 // warps * gpu.units)  # four waves even out balls of unequal size
+
+
 def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search:
-    queries, channels = B * Q, min(next_power_of_2(C), 128)
-    # Building the grid takes about as long as 8 million tests, and a look-up in it as long as 500.
-    grid = queries * P > 8_000_000 + 500 * queries + 16 * B * P
+    queries, channels, grid = B * Q, min(next_power_of_2(C), 128), uses_grid(B, P, Q)
     few = queries < 8 * gpu.units  # then each query gets four warps, to shorten its chain of waits
-    warps = 4 if few else 1
-    threads = warps * gpu.warp
+    # Where queries outnumber points, as in a backward, balls are small, and several share the cost of a look-up.
+    warps, group = 4 if few else 1, 4 if grid and not few and Q >= 2 * P else 1
+    threads = warps * gpu.warp // group
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
-    unroll = max(1, min(8, 32 // hits))
-    programs = min(queries, 128 // warps * gpu.units)  # four waves even out balls of unequal size
+    unroll = max(1, min(8, 32 // hits, 32 * threads * 4 // itemsize // (hits * channels)))
     ordered, registers = grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P, 64 if itemsize == 4 else 128
-    reason = "a large cloud: only the 27 cells around a query are tested" if grid else "a small cloud: brute force"
-    return Search(grid, ordered, threads * 4, hits, unroll, channels, warps, programs, registers, reason)
+    return Search(
+        grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,
+        programs(cdiv(queries, group), warps, gpu), registers, describe(grid),
+    )  # fmt: skip
+
+
+def uses_tree(B: int, P: int, Q: int) -> bool:
+    """On a GPU, sorting for the tree takes about as long as 200 million tests, and a descent as long as 1000."""
+    return B * Q * P > 200_000_000 + 1000 * B * Q + 300 * B * P
+
+
+def curve_bits(clouds: int) -> int:
+    """For each axis. The cloud's number and a bit for padding come before them in a 63-bit key."""
+    return min(20, (62 - (clouds - 1).bit_length()) // 3)
+
+
+def depth(width: int) -> int:
+    """The levels of boxes, such that one node spans a cloud of `width` rows wherever that starts."""
+    return next(levels for levels in range(1, 8) if width <= (FAN - 1) << FAN_BITS * levels)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One program a cloud. It holds `held` points in each thread's registers, or else one bucket's box."""
+
+    held: int
+    warps: int
+    unroll: int
+    reason: str
+
+
+def sampling(width: int, itemsize: int, gpu: Device) -> Sampling:
+    if width * itemsize <= HELD_BYTES:
+        warps = min(max(next_power_of_2(width) // 512, 1), 16 if gpu.warp == 32 else 8)
+        return Sampling(next_power_of_2(cdiv(width, 32 * warps)), warps, 0, "a cloud fits in registers")
+    warps = 16 if gpu.arch != "interpreter" else 2
+    unroll = min(4, cdiv(width, FAN * 32 * warps))
+    return Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change")
+
+
+def list_tile(C: int, itemsize: int) -> tuple[int, int]:
+    """Lists and channels that a program of four warps takes: 16 bytes for each thread."""
+    channels = min(next_power_of_2(C), 256)
+    return min(128, max(1, 2048 // itemsize // channels)), channels

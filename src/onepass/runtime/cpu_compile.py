@@ -51,6 +51,10 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def array(tensor: torch.Tensor | None) -> Any:
     """A flat NumPy view of the memory that `tensor` spans. Types that NumPy lacks travel as integers."""
     if tensor is None:

@@ -18,6 +18,7 @@ from numba.extending import intrinsic, overload
 OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True, "_nrt": False}
 _OPTIONS = {**OPTIONS, "no_cpython_wrapper": True}
 inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
+expanded = numba.njit(inline="always", **_OPTIONS)  # for a helper that returns a view
 f32, i32, u32 = np.float32, np.int32, np.uint32
 
 # Without F16C, LLVM turns a float16 cast into a call to a library that Numba does not link.

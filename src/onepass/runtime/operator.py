@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor, unwrap_if_dead
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
 from onepass.runtime import backends, control, transforms
@@ -67,6 +68,11 @@ def autograd_function(title: str, forward: Callable[..., Any], backward: Callabl
     function: Any = type(title, (torch.autograd.Function,), methods)
     function._backward_cls.apply = backward  # what the engine calls; it would look `backward` up each time
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+def unknown_size(like: torch.Tensor) -> Any:
+    """For `allocate`: a size that depends on the data. The backend will resize the result."""
+    return torch.library.get_ctx().new_dynamic_size() if isinstance(like, FakeTensor) else 0
 
 
 def define_alias(schema: str, function: Callable[..., Any]) -> None:
@@ -189,7 +195,7 @@ class Operator:
             values = self._reference(*args[:count])
             for result, value in zip(args[count:], values if type(values) is tuple else (values,), strict=False):
                 if result is not None:
-                    result.copy_(value)
+                    (result.resize_(value.shape) if result.dim() == 1 else result).copy_(value)
 
     def _transform(self, args: tuple[Any, ...], reason: str) -> Any:
         levels = [level.key() for level in get_interpreter_stack() or ()]

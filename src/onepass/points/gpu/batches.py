@@ -3,6 +3,32 @@
 import triton
 import triton.language as tl
 
+from onepass.points import constants
+
+NOBODY = tl.constexpr(constants.NOBODY)
+
+
+@triton.jit
+def bits_of(value: tl.tensor) -> tl.tensor:
+    """Floats that are not negative have the order of their bits, and a warp reduces integers in one instruction."""
+    return value.to(tl.int64 if value.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@triton.jit
+def tag_of(row: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A row's number, to be stored among coordinates."""
+    return (row.to(tl.int64) if like.dtype == tl.float64 else row).to(like.dtype, bitcast=True)
+
+
+@triton.jit
+def row_in(tag: tl.tensor) -> tl.tensor:
+    return bits_of(tag).to(tl.int32)
+
+
+@triton.jit
+def squared(dx: tl.tensor, dy: tl.tensor, dz: tl.tensor) -> tl.tensor:
+    return (dx * dx + dy * dy) + dz * dz
+
 
 @triton.jit
 def rows_of(bounds: tl.tensor, size: tl.tuple, cloud: tl.tensor, PACKED: tl.constexpr) -> tl.tuple:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, constants, plan
-from onepass.points.gpu.batches import located
+from onepass.points.gpu.batches import located, row_in, tag_of
 from onepass.runtime import control, layout
 from onepass.runtime.gpu_math import begin
 from onepass.runtime.launch import Launch, prepared
@@ -55,7 +55,7 @@ def runs_around(
 ) -> tl.tuple:
     """The runs of sorted points around a query, laid end to end: where each ends, its offset, and their total."""
     along, across = _hashed(place, per_unit)
-    ends, offsets, total = (), (), 0
+    ends, offsets, total = (), (), along * 0
     for run in tl.static_range(3 ** (AXES - 1)):
         dy, dz = tl.cast(run % 3 - 1, tl.int64), tl.cast(run // 3 - (AXES - 2), tl.int64)
         first = _bucket(along - 1, across + dy * _HASH_Y + dz * _HASH_Z, bits)
@@ -71,22 +71,17 @@ def runs_around(
 def candidates(
     cells: tl.tensor, n: tl.tensor, mask: tl.tensor, ends: tl.tuple, offsets: tl.tuple, P: tl.tensor
 ) -> tl.tuple:
-    """x, y, z and index of candidates `n` of `runs_around`."""
-    at = tl.where(n >= ends[0], offsets[1], offsets[0])
+    """x, y, z and row of candidates `n` (1, N) of each query's `runs_around`."""
+    at = tl.where(n >= ends[0][:, None], offsets[1][:, None], offsets[0][:, None])
     for run in tl.static_range(2, len(ends)):
-        at = tl.where(n >= ends[run - 1], offsets[run], at)
+        at = tl.where(n >= ends[run - 1][:, None], offsets[run][:, None], at)
     at += n
-    at = tl.where(at >= P, at - P, at).to(tl.int64)
-    record = tl.load(cells + 4 * at[:, None] + tl.arange(0, 4)[None, :], mask[:, None])
-    even, odd = tl.split(tl.reshape(record, (n.shape[0], 2, 2)))
+    at = cells[:, None] + 4 * tl.where(at >= P, at - P, at).to(tl.int64)
+    record = tl.load(at[:, :, None] + tl.arange(0, 4)[None, None, :], mask[:, :, None])
+    even, odd = tl.split(tl.reshape(record, (at.shape[0], at.shape[1], 2, 2)))
     x, z = tl.split(even)
     y, tag = tl.split(odd)
     return x, y, z, row_in(tag)
-
-
-@triton.jit
-def row_in(tag: tl.tensor) -> tl.tensor:
-    return tag.to(tl.int64 if tag.dtype == tl.float64 else tl.int32, bitcast=True).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -120,8 +115,7 @@ def grid_place(
         tl.store(ranks + row, tl.atomic_add(table + bucket, 1, live, sem="relaxed"), live)
     else:
         at = (base + tl.load(table + bucket) + tl.load(ranks + row)).to(tl.int64)
-        tag = (row.to(tl.int64) if x.dtype == tl.float64 else row).to(x.dtype, bitcast=True)
-        record = tl.reshape(tl.join(tl.join(x, z), tl.join(y, tag)), (BLOCK, 4))
+        record = tl.reshape(tl.join(tl.join(x, z), tl.join(y, tag_of(row, x))), (BLOCK, 4))
         tl.store(cells + 4 * at[:, None] + tl.arange(0, 4)[None, :], record, live[:, None])
 
 
@@ -203,8 +197,7 @@ def build(
     points: Tensor, bounds: Tensor | None, r2: float, stored_r2: Tensor | None, widening: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Where each bucket starts, and the records in bucket order, for cells `widening` times the usual width."""
-    size = clouds.sizes(points, bounds)
-    table, cells = points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4))
+    table, cells = clouds.empty_grid(points, bounds)
     _build(points, bounds, r2, stored_r2, widening, table, cells)
     return table, cells
 

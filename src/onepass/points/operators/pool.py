@@ -1,4 +1,4 @@
-"""The point operators, and the derivative of pooling. `clouds.py` says how batches are given."""
+"""Pooling over balls, and its derivative."""
 
 import math
 from typing import Any
@@ -6,16 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.points import clouds
 from onepass.runtime.layout import compute_type
 from onepass.runtime.operator import Gradient, Operator, define_alias
 
 EXTREMES = ("max", "min")
-
-
-def _allocate_grid(points: Tensor, bounds: Tensor | None, radius_sq: float) -> tuple[Tensor, Tensor]:
-    size = clouds.Sizes(*map(int, clouds.sizes(points, bounds)))
-    return points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4))
 
 
 def _allocate(
@@ -60,13 +54,19 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor 
     if weight is None:
         return d_features.to(ctx.dtype), *(None,) * 14
 
-    found = winners >= 0 if winners is not None else counts[..., None] > 0
-    grad, d_weight = torch.where(found, grad, 0), None
-    if needs[3]:
-        terms = [grad * offset for offset in _offsets(tensors, winners, found, ctx.settings, grad.dtype)]
-        d_weight = torch.stack([term.flatten(0, -2).sum(0) for term in terms])
-    d_points = _times(d_features, weight) if needs[1] else None
-    d_queries = -_times(grad if winners is not None else grad * counts[..., None], weight) if needs[2] else None
+    d_weight = None
+    if needs[3] and winners is not None:
+        d_weight = _winners_moments(grad, winners, points, queries)
+    elif needs[3]:  # pooling the position term alone, with unit weights, sums `points - queries` over each ball
+        axes = torch.eye(points.shape[-1], dtype=grad.dtype, device=points.device)
+        zeros = torch.zeros_like(points, dtype=grad.dtype)
+        offsets = pool_balls(zeros, points, queries, axes, *tensors[3:], *ctx.settings[:3], "sum", False, False)[0]
+        found = torch.where(counts[..., None] > 0, grad, 0)
+        d_weight = torch.stack([(found * offset).flatten(0, -2).sum(0) for offset in offsets.split(1, -1)])
+    d_points, d_queries = _times(d_features, weight) if needs[1] else None, None
+    if needs[2]:
+        uses = winners >= 0 if winners is not None else counts[..., None]
+        d_queries = -_times(torch.where(uses > 0, grad * uses, 0), weight)
     return d_features.to(ctx.dtype), d_points, d_queries, d_weight, *(None,) * 11
 
 
@@ -75,25 +75,6 @@ def _times(grad: Tensor, weight: Tensor) -> Tensor:
     return torch.stack([(grad * row).sum(-1) for row in weight], -1)
 
 
-def _offsets(
-    tensors: list[Any], winners: Tensor | None, found: Tensor, settings: tuple[Any, ...], dtype: torch.dtype
-) -> list[Tensor]:
-    """For each axis, `points - queries` at each winner, or else summed over each ball."""
-    points, queries, _, *rest = tensors
-    if winners is None:
-        zeros, axes = (
-            torch.zeros_like(points, dtype=dtype),
-            torch.eye(points.shape[-1], dtype=dtype, device=points.device),
-        )
-        return list(pool_balls(zeros, points, queries, axes, *rest, *settings[:3], "sum", False, False)[0].split(1, -1))
-    columns = torch.cat([points.new_zeros(1, points.shape[-1]), points.flatten(0, -2)]).unbind(1)
-    pairs = zip(columns, queries.split(1, -1), strict=True)
-    return [torch.where(found, column[winners + 1] - centre, 0).to(dtype) for column, centre in pairs]
-
-
-point_grid = Operator(
-    "point_grid(Tensor points, Tensor? bounds, float radius_sq) -> (Tensor, Tensor)", "onepass.points", _allocate_grid
-)
 # A stored squared radius, if there is one, replaces the number. Kernels read it in place, so there is no host sync.
 # `starts` and `cells` are a grid that was built for `grid_radius_sq`. Winners are rows of the whole batch.
 pool_balls = Operator(
@@ -108,6 +89,13 @@ scatter_to_winners = Operator(
     "pool_balls_backward(Tensor grad, Tensor winners, SymInt rows) -> Tensor",
     "onepass.points",
     lambda grad, winners, rows: grad.new_empty((rows, grad.shape[-1])),
+    is_backward=True,
+)
+# For each axis and channel, the sum over queries of `grad * (points[winners] - queries)`.
+_winners_moments = Operator(
+    "pool_balls_weight_backward(Tensor grad, Tensor winners, Tensor points, Tensor queries) -> Tensor",
+    "onepass.points",
+    lambda grad, winners, points, queries: grad.new_empty((points.shape[-1], grad.shape[-1])),
     is_backward=True,
 )
 

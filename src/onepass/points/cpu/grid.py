@@ -1,7 +1,4 @@
-"""Building the cell grid on the CPU, and looking a query up in it. `constants.py` describes the grid.
-
-Kernels take a batch as a tuple: flat coordinates, their axes, the address of the bounds or 0, and its `Sizes`.
-"""
+"""Building the cell grid on the CPU, and looking a query up in it. `constants.py` describes the grid."""
 
 import math
 from typing import Any
@@ -12,17 +9,11 @@ from torch import Tensor
 
 from onepass.points import clouds
 from onepass.points.constants import FAR, FAR_BITS, FAR_SHIFT, HASH_CLOUD, HASH_Y, HASH_Z, WIDTH_MARGIN
+from onepass.points.cpu.batches import batch, coordinates, located
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import bits_of, float_of, inline, like
-from onepass.runtime.cpu_rows import row_at
 from onepass.runtime.cpu_threads import spread
-
-
-def batch(points: Tensor, bounds: Tensor | None) -> tuple[Any, ...]:
-    """For contiguous bounds, which the caller keeps alive."""
-    address = 0 if bounds is None else bounds.data_ptr()
-    return array(layout.packed(points)), points.shape[-1], address, *clouds.sizes(points, bounds)
 
 
 def rounded(r2: float, points: Tensor) -> Any:
@@ -33,39 +24,6 @@ def rounded(r2: float, points: Tensor) -> Any:
 def cells_per_unit(r2: np.floating) -> float:
     # A square that underflows passes the test even at radius 0, so the least normal number is within reach too.
     return 1 / (math.sqrt(float(r2) + float(np.finfo(r2.dtype).tiny)) * WIDTH_MARGIN)
-
-
-@inline
-def rows_of(batch: Any, cloud: int) -> tuple[int, int]:
-    _, _, bounds_at, count, width, rows = batch
-    bounds = row_at(bounds_at, np.int64(0), 0, count + 1)
-    if bounds_at == 0:
-        return cloud * width, cloud * width + width
-    if width or rows == 0:
-        return cloud * width, cloud * width + min(max(bounds[cloud], 0), width)
-    start = min(max(bounds[cloud], 0), rows)
-    return start, min(max(bounds[cloud + 1], start), rows)
-
-
-@inline
-def coordinates(batch: Any, row: int) -> Any:
-    """x, y and z, with x made NaN if any is not finite. Such a point then fails every test, even at radius inf."""
-    points, axes = batch[:2]
-    x, y = points[axes * row], points[axes * row + 1]
-    z, zero = points[3 * row + 2] if axes == 3 else like(0, x), like(0, x)
-    return x + (x * zero + y * zero + z * zero), y, z
-
-
-@inline
-def located(batch: Any, row: int) -> Any:
-    """A row's cloud and coordinates. Padding is not finite."""
-    _, _, bounds_at, count, width, _ = batch
-    cloud, above = row // width if width else 0, 0 if width else count
-    while above - cloud > 1:
-        middle = (cloud + above) // 2
-        cloud, above = (middle, above) if row_at(bounds_at, np.int64(0), middle, 1)[0] <= row else (cloud, middle)
-    (start, stop), (x, y, z) = rows_of(batch, cloud) if count else (0, 0), coordinates(batch, row)
-    return cloud, x if start <= row < stop else like(np.nan, x), y, z
 
 
 @inline

@@ -1,32 +1,10 @@
 """Ball pooling in plain PyTorch, by brute force over a few queries at a time."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from onepass.points import clouds
+from onepass.points.reference.pairs import inside_ball, pairs
 from onepass.runtime.layout import compute_type
-
-_STEP_ELEMENTS = 1 << 24
-
-
-def point_grid(points: Tensor, bounds: Tensor | None, radius_sq: float) -> tuple[Tensor, Tensor]:
-    """The reference reads no grid. `PointIndex` keeps none for it, so these only have the shapes of one."""
-    size = clouds.sizes(points, bounds)
-    return points.new_zeros(size.tables << size.bits, dtype=torch.int32), points.new_zeros((size.rows, 4))
-
-
-def _clouds_of(points: Tensor, bounds: Tensor | None) -> Tensor:
-    """For each point its cloud, or -1 if it is padding or not finite. Shape (B, P); B is 1 for a packed batch."""
-    rows = torch.arange(points.shape[-2], device=points.device)
-    if bounds is None:
-        cloud = torch.zeros_like(rows)
-    elif points.dim() == 3:
-        cloud = torch.where(rows < bounds[:, None], 0, -1)
-    else:
-        cloud = torch.searchsorted(bounds.contiguous(), rows, right=True) - 1
-    return torch.where(points.isfinite().all(-1), cloud, -1).view(math.prod(points.shape[:-2]), points.shape[-2])
 
 
 def _pool(values: Tensor, inside: Tensor, reduce: str) -> tuple[Tensor, Tensor | None]:
@@ -48,23 +26,13 @@ def pool_balls(
     radius_sq: float, grid_radius_sq: float, inclusive: bool, reduce: str, keep: bool, counted: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     shape, wide = (*queries.shape[:-1], features.shape[-1]), compute_type(features.dtype)
-    limit = torch.tensor(radius_sq, dtype=torch.float64, device="cpu") if stored_radius_sq is None else stored_radius_sq
-    limit, pad = limit.to(points.dtype), torch.nn.functional.pad
-    ours, theirs = pad(_clouds_of(points, point_bounds), (0, 1), value=-1), _clouds_of(queries, query_bounds)
-    cloud, values = (pad(t if t.dim() == 3 else t[None], (0, 0, 0, 1))[:, None] for t in (points, features.to(wide)))
-    step, found = max(1, _STEP_ELEMENTS // max(1, ours.numel() * max(shape[-1], 3))), []
-    for centres, owners in zip(
-        (queries if queries.dim() == 3 else queries[None]).split(step, 1), theirs.split(step, 1), strict=True
-    ):
-        offsets = cloud - centres[:, :, None]
-        squares = [offset * offset for offset in offsets.detach().unbind(-1)]
-        distance = sum(squares[1:], squares[0])
-        inside = (distance <= limit if inclusive else distance < limit) & (ours[:, None] == owners[:, :, None])
-        inside, terms = (inside & (owners >= 0)[:, :, None])[..., None], values
-        for offset, row in (
-            () if weight is None else zip(torch.where(inside, offsets, 0).split(1, -1), weight, strict=True)
-        ):
-            terms = terms + offset.to(wide) * row
+    values, found = torch.nn.functional.pad(features.to(wide), (0, 0, 0, 1)), []
+    for offsets, distance, real in pairs(points, queries, point_bounds, query_bounds, shape[-1]):
+        inside = real & inside_ball(distance, radius_sq if stored_radius_sq is None else stored_radius_sq, inclusive)
+        inside, terms = inside[..., None], values[..., None, :, :]
+        if weight is not None:
+            for offset, row in zip(torch.where(inside, offsets, 0).split(1, -1), weight, strict=True):
+                terms = terms + offset.to(wide) * row
         found.append((*_pool(terms, inside, reduce), inside.sum((2, 3))))
     pooled, winners, counts = (None if part[0] is None else torch.cat(part, 1) for part in zip(*found, strict=True))
     assert pooled is not None and counts is not None
@@ -79,3 +47,10 @@ def pool_balls_backward(grad: Tensor, winners: Tensor, rows: int) -> Tensor:
     wide = torch.where(winners >= 0, grad.to(compute_type(grad.dtype)), 0).flatten(0, -2)
     total = wide.new_zeros(rows, grad.shape[-1])
     return (total.scatter_add(0, winners.flatten(0, -2).clamp(min=0).long(), wide) if rows else total).to(grad.dtype)
+
+
+def pool_balls_weight_backward(grad: Tensor, winners: Tensor, points: Tensor, queries: Tensor) -> Tensor:
+    columns = torch.cat([points.new_zeros(1, points.shape[-1]), points.flatten(0, -2)]).unbind(1)
+    found, axes = winners >= 0, zip(columns, queries.split(1, -1), strict=True)
+    offsets = (torch.where(found, column[winners + 1] - centre, 0).to(grad.dtype) for column, centre in axes)
+    return torch.stack([(torch.where(found, grad, 0) * offset).flatten(0, -2).sum(0) for offset in offsets])

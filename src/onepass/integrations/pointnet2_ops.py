@@ -1,0 +1,108 @@
+"""Stands in for `pointnet2_ops.pointnet2_utils`: int32 indices, and features as (B, C, N).
+
+from onepass.integrations import pointnet2_ops as pointnet2_utils
+"""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from onepass.points import indexed, neighbors, operators, sampling
+from onepass.points.constants import MAX_POINTS
+from onepass.points.index import search
+from onepass.runtime import checks
+from onepass.runtime.layout import compute_type
+
+__all__ = [
+    "GroupAll", "QueryAndGroup", "ball_query", "furthest_point_sample", "gather_operation", "grouping_operation",
+    "three_interpolate", "three_nn",
+]  # fmt: skip
+
+_NEAR_ORIGIN = 1e-3  # a squared length up to which that library takes a point for padding
+
+
+def _three(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        checks.tensor(name, tensor)
+        if tensor.dim() != 3:
+            wanted = "(B, C, N)" if name == "features" else "(B, N, 3)"
+            raise checks.ShapeError(f"{name} must have shape {wanted}, got {tuple(tensor.shape)}")
+
+
+def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
+    """(B, npoint), from point 0 on. Other points within 0.032 of the origin are passed over; 0 fills what is left."""
+    _three(xyz=xyz)
+    xyz = search(xyz.detach(), None, None, None).points
+    unused = xyz.square().sum(-1, keepdim=True) <= _NEAR_ORIGIN
+    unused[:, :1] = False
+    found = search(xyz.masked_fill(unused, torch.nan), None, None, None)
+    return sampling.sampled(found, checks.count("npoint", npoint, MAX_POINTS // max(len(xyz), 1))).clamp(min=0).int()
+
+
+def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
+    """(B, npoint, nsample): the first points strictly inside each ball, then its first again; 0 for an empty ball."""
+    _three(xyz=xyz, new_xyz=new_xyz)
+    (single,) = struct.unpack("f", struct.pack("f", checks.non_negative("radius", radius)))  # as that library takes it
+    indices = neighbors.ball_query(xyz, new_xyz, single, nsample, select="first", inclusive=False)
+    return torch.where(indices >= 0, indices, indices[..., :1].clamp(min=0)).int()
+
+
+def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """The distances, not squared, and the indices of the three known points nearest each unknown one."""
+    _three(unknown=unknown, known=known)
+    distances, indices = neighbors.knn(known.detach(), unknown.detach(), 3)
+    return distances.sqrt(), indices.clamp(min=0).int()
+
+
+def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
+    """(B, C, npoint, nsample), for `idx` (B, npoint, nsample)."""
+    _three(features=features)
+    indices = indexed.checked_indices(features.transpose(1, 2), idx).flatten(1)[:, None]
+    # With channels first there are no rows to read whole, and PyTorch's gather is all there is to do.
+    return features.gather(2, indices.expand(-1, features.shape[1], -1)).view(*features.shape[:2], *idx.shape[1:])
+
+
+def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
+    """(B, C, npoint), for `idx` (B, npoint)."""
+    return grouping_operation(features, idx)
+
+
+def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+    """(B, C, n): the sum of the features at `idx` (B, n, 3) times `weight`, which gets no gradient."""
+    _three(features=features, weight=weight)
+    rows = features.transpose(1, 2)
+    indices = indexed.checked_indices(rows, idx)
+    checks.companion("weight", weight, checks.FLOATS, idx.shape, "features", features)
+    weights = weight.detach().to(compute_type(features.dtype))
+    return operators.pooled(rows, indices, None, weights, "sum").transpose(1, 2).contiguous()
+
+
+class QueryAndGroup(torch.nn.Module):
+    """(B, 3 + C, npoint, nsample): each ball's points relative to its centre if `use_xyz`, then their features."""
+
+    def __init__(self, radius: float, nsample: int, use_xyz: bool = True) -> None:
+        super().__init__()
+        self.radius, self.nsample, self.use_xyz = radius, nsample, use_xyz
+
+    def forward(self, xyz: Tensor, new_xyz: Tensor, features: Tensor | None = None) -> Tensor:
+        if features is None and not self.use_xyz:
+            raise ValueError("features must be a tensor when use_xyz is False, got None")
+        balls, parts = ball_query(self.radius, self.nsample, xyz, new_xyz), []
+        if self.use_xyz:
+            parts.append(grouping_operation(xyz.mT, balls) - new_xyz.mT[..., None])
+        if features is not None:
+            parts.append(grouping_operation(features, balls))
+        return torch.cat(parts, 1)
+
+
+class GroupAll(torch.nn.Module):
+    """(B, 3 + C, 1, N): the whole cloud as one group."""
+
+    def __init__(self, use_xyz: bool = True) -> None:
+        super().__init__()
+        self.use_xyz = use_xyz
+
+    def forward(self, xyz: Tensor, new_xyz: Tensor | None, features: Tensor | None = None) -> Tensor:
+        parts = [xyz.mT] if features is None else [xyz.mT, features] if self.use_xyz else [features]
+        return torch.cat(parts, 1)[:, :, None]

@@ -1,0 +1,90 @@
+"""Listing the points in each ball: the best k, or all of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from onepass.points import clouds
+from onepass.points.cpu import ranking
+from onepass.points.cpu.batches import batch, coordinates, located, squared
+from onepass.points.cpu.walk import QUEUE, collect, find_runs, prepare
+from onepass.runtime.cpu_compile import array, kernel
+from onepass.runtime.cpu_math import like, outline, row
+from onepass.runtime.cpu_rows import release, workspace
+from onepass.runtime.cpu_threads import spread
+
+_NEAREST, _FIRST, _COUNT, _ALL = range(4)
+
+
+@outline
+def _sort(values: Any) -> None:
+    """Shell's sort, since Numba's own would allocate."""
+    gap = len(values) // 3 + 1 if len(values) > 32 else 1
+    while gap:
+        for i in range(gap, len(values)):
+            value, at = values[i], i
+            while at >= gap and values[np.uint64(at - gap)] > value:
+                values[np.uint64(at)] = values[np.uint64(at - gap)]
+                at -= gap
+            values[np.uint64(at)] = value
+        gap = 0 if gap == 1 else max(gap * 4 // 9, 1)
+
+
+@kernel
+def ball_search(
+    begin: int, end: int, points: Any, queries: Any, balls: Any, own: bool, task: int, k: int, offsets: Any, out: Any
+) -> None:
+    memory, (queue, runs) = workspace(np.int32(0), QUEUE + 1, (True, True))
+    keys_memory, (keys,) = workspace(balls[4], k, (True,))
+    for q in range(begin, end):
+        place, found = located(queries, q), 0
+        base, best = place[0] * points[4], row(out, q, k, k)
+        mine = out[offsets[q] : offsets[q + 1]] if task == _ALL else best
+        ranking.clear(keys, best)
+        for run in range(0, find_runs(runs, balls, points, place), 2):
+            for start in range(runs[run], runs[run + 1], QUEUE):
+                for point in queue[: collect(queue, 0, balls, points, place, start, min(start + QUEUE, runs[run + 1]))]:
+                    if own and point == q:
+                        continue
+                    if task == _ALL:
+                        mine[found] = point - base
+                    elif task != _COUNT:
+                        x, y, z = coordinates(points, np.int64(point))
+                        key = squared(x - place[1], y - place[2], z - place[3]) if task == _NEAREST else like(0, x)
+                        ranking.offer(keys, best, key, point)
+                    found += 1
+        ranking.count_from(best, base)
+        if task == _COUNT:
+            offsets[q + 1] = found
+        elif task == _ALL:
+            _sort(mine)
+    release(memory)
+    release(keys_memory)
+
+
+def _searching(
+    points: Tensor, queries: Tensor | None, point_bounds: Any, query_bounds: Any, *grid: Any
+) -> Callable[..., None]:
+    given, _, centres = clouds.laid_out(points, queries, point_bounds, query_bounds)
+    balls, work = prepare(given[0], given[1], centres.rows, *grid)
+
+    def run(task: int, k: int, offsets: Tensor, out: Tensor) -> None:
+        batches = batch(*given[:2]), batch(*given[2:])
+        spread(ball_search, centres.rows, work, *batches, balls, queries is None, task, k, array(offsets), array(out))
+
+    return run
+
+
+def ball_neighbors(*args: Any) -> None:
+    *search, k, select, indices = args
+    if k:
+        _searching(*search)(_NEAREST if select == "nearest" else _FIRST, k, indices.new_empty(0), indices)
+
+
+def ball_graph(*args: Any) -> None:
+    *search, offsets, indices = args
+    run = _searching(*search)
+    run(_COUNT, 0, offsets.zero_(), indices.new_empty(0))
+    run(_ALL, 0, offsets, indices.resize_(int(offsets.cumsum_(0)[-1])))

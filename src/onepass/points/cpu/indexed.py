@@ -1,0 +1,112 @@
+"""Pooling the features at given indices, and its backward. An index outside its cloud reads NaN."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from onepass.points.constants import NOBODY, REDUCTIONS
+from onepass.points.cpu.backward import STRIP
+from onepass.points.cpu.pool import finish, restart, take
+from onepass.runtime import layout
+from onepass.runtime.cpu_compile import address, array, kernel
+from onepass.runtime.cpu_math import inline, like, row, widen
+from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
+from onepass.runtime.cpu_threads import spread
+
+_MIN = REDUCTIONS.index("min")
+
+
+@inline
+def _span(indices: Any, offsets_at: int, k: int, q: int) -> tuple[int, int]:
+    if offsets_at == 0:
+        return q * k, q * k + k
+    offsets = row_at(offsets_at, np.int64(0), q, 2)
+    return min(max(offsets[0], 0), len(indices)), min(offsets[1], len(indices))
+
+
+@kernel
+def list_pool(
+    begin: int, end: int, features: Any, indices: Any, out: Any, at: Any, sizes: Any, reduction: int, zero: Any
+) -> None:
+    (offsets_at, weights_at, winners_at, counts_at), (_, Q, P, k, C, stride) = at, sizes
+    values_memory, (best, values) = workspace(zero, C, (True, True))
+    sums_memory, (sums,) = workspace(0.0, C, (True,))
+    memory, (owner,) = workspace(np.int32(0), C, (True,))
+    working = best, values, sums, owner
+    for q in range(begin, end):
+        (start, stop), found = _span(indices, offsets_at, k, q), 0
+        restart(working)
+        for place in range(start, stop):
+            index = indices[place]
+            if 0 <= index < P:
+                point, source = q // Q * P + index, row(features, q // Q * P + index, stride, C)
+                factor = (
+                    row_at(weights_at, zero, place, 1)[0] if weights_at else like(-1 if reduction == _MIN else 1, zero)
+                )
+                for c in range(C):
+                    values[c] = factor * widen(source[c])
+            elif index == -1:
+                continue
+            else:
+                point, values[:] = NOBODY, np.nan
+            take(working, point, reduction, winners_at != 0)
+            found += 1
+        finish(working, q, found, reduction, out, winners_at, counts_at)
+    release(values_memory)
+    release(sums_memory)
+    release(memory)
+
+
+@kernel
+def list_scatter(begin: int, end: int, grad: Any, indices: Any, sums: Any, at: Any, sizes: Any, width: int) -> None:
+    """An item is `width` channels of one cloud, so threads share nothing and sums keep their order."""
+    (offsets_at, weights_at, counts_at), (_, Q, P, k, C, stride), one = at, sizes, sums.dtype.type(1)
+    strips = (C + width - 1) // width
+    for item in range(begin, end):
+        cloud, left = item // strips, item % strips * width
+        for q in range(cloud * Q, cloud * Q + Q):
+            source, (start, stop) = (
+                row(grad, q * stride + left, 1, min(width, C - left)),
+                _span(indices, offsets_at, k, q),
+            )
+            share = like(row_at(counts_at, np.int64(0), q, 1)[0], one) if counts_at else one
+            for place in range(start, stop):
+                if 0 <= indices[place] < P:
+                    target = row(sums, (cloud * P + indices[place]) * C + left, 1, len(source))
+                    factor = row_at(weights_at, one, place, 1)[0] if weights_at else one / share
+                    for c in range(len(source)):
+                        target[c] += factor * widen(source[c])
+
+
+def _sizes(pooled: Tensor, P: int, indices: Tensor, stride: int) -> tuple[int, ...]:
+    return math.prod(pooled.shape[:-1]), pooled.shape[-2], P, indices.shape[-1], pooled.shape[-1], stride
+
+
+def pool_lists(
+    features: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, reduce: str, keep: bool,
+    output: Tensor, winners: Tensor | None, counts: Tensor | None,
+) -> None:  # fmt: skip
+    rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features.new_empty(0), 0)
+    sizes, others = _sizes(output, features.shape[-2], indices, stride), [*map(layout.packed, (offsets, weights))]
+    spread(
+        list_pool, sizes[0], (indices.numel() // max(sizes[0], 1) + 2) * (sizes[4] + 16), array(rows),
+        array(layout.packed(indices)), array(output), (*map(address, (*others, winners, counts)),), sizes,
+        REDUCTIONS.index(reduce), MODELS[layout.compute_type(features.dtype)],
+    )  # fmt: skip
+
+
+def pool_lists_backward(
+    grad: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, counts: Tensor | None, P: int,
+    d_features: Tensor,
+) -> None:  # fmt: skip
+    with layout.summed_into(d_features) as sums:
+        if grad.numel():
+            B, C, others = math.prod(grad.shape[:-2]), grad.shape[-1], [*map(layout.packed, (offsets, weights, counts))]
+            (rows, stride), width = layout.rows(grad, C), C if B >= 8 else 2 * STRIP
+            spread(
+                list_scatter, B * layout.cdiv(C, width), indices.numel() // B * (width + 16), array(rows),
+                array(layout.packed(indices)), array(sums), (*map(address, others),), _sizes(grad, P, indices, stride),
+                width,
+            )  # fmt: skip

@@ -1,0 +1,102 @@
+"""Farthest-point sampling, one cloud to a thread.
+
+The tree's records are cut into buckets. A point's key is the bits of its squared distance from the nearest sample, or
+-1 if it cannot be chosen. A sample can only lower a key if it is nearer to the box than the largest key in it.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from onepass.points import clouds
+from onepass.points.constants import FAN, NOBODY
+from onepass.points.cpu import tree
+from onepass.points.cpu.batches import batch, coordinates, rows_of, squared
+from onepass.points.cpu.tree import box_distances, enclose, field
+from onepass.runtime import layout
+from onepass.runtime.cpu_compile import address, array, kernel
+from onepass.runtime.cpu_math import bits_of, inline, like, outline
+from onepass.runtime.cpu_rows import release, row_at, workspace
+from onepass.runtime.cpu_threads import spread
+
+
+@inline
+def _farthest(keys: Any, rows: Any) -> Any:
+    """The largest key, and the lowest row that has it."""
+    top, nobody = keys.dtype.type(-1), keys.dtype.type(NOBODY)
+    for i in range(len(keys)):
+        top = keys[i] if keys[i] > top else top
+    winner = nobody
+    for i in range(len(keys)):
+        row = rows[i] if keys[i] == top else nobody
+        winner = row if row < winner else winner
+    return top, winner if top >= 0 else nobody
+
+
+@outline
+def _update(records: Any, start: int, keys: Any, sample: Any, winner: Any) -> Any:
+    count, gone = len(keys), keys.dtype.type(-1)
+    xs, ys, zs = field(records, 0, start, count), field(records, 1, start, count), field(records, 2, start, count)
+    rows = row_at(np.int64(field(records, 3, start, count).ctypes.data), gone, 0, count)
+    for i in range(count):
+        old, key = keys[i], bits_of(squared(xs[i] - sample[0], ys[i] - sample[1], zs[i] - sample[2]))
+        keys[i] = gone if (rows[i] == winner) | (old < 0) else key if key < old else old
+    return _farthest(keys, rows)
+
+
+@kernel
+def farthest_pruned(
+    begin: int, end: int, points: Any, samples: Any, records: Any, starts_at: int, start: int, out: Any
+) -> None:
+    far = like(np.inf, records[0][0])
+    for cloud in range(begin, end):
+        (first, last), (begun, stop) = rows_of(points, cloud), rows_of(samples, cloud)
+        span = (np.int64(np.sqrt(last - first)) // (2 * FAN) + 1) * FAN  # balances the boxes against the points visited
+        count = (last - first + span - 1) // span
+        memories, (sides,) = workspace(far, 8 * count, (True,))
+        keys_memory, (keys,) = workspace(bits_of(far), last - first, (True,))
+        memory, (tops, owners) = workspace(bits_of(far), count, (True, True))
+        boxes, gaps, xs = (sides, count), sides[7 * count :], field(records, 0, first, last - first)
+        for i in range(last - first):
+            keys[i] = bits_of(far) if xs[i] == xs[i] else -1
+        for bucket in range(count):
+            enclose(records, first + bucket * span, min(first + (bucket + 1) * span, last), boxes, bucket)
+            owners[bucket] = bits_of(sides[6 * count + bucket])
+            tops[bucket] = -1 if owners[bucket] == NOBODY else bits_of(far)
+        top, winner = _farthest(tops, owners)
+        wanted = row_at(starts_at, np.int64(0), cloud, 1)[0] if starts_at else start
+        if 0 <= wanted < last - first and not np.isnan(coordinates(points, first + wanted)[0]):
+            winner = like(first + wanted, winner)
+        for at in range(begun, stop):
+            if top < 0:
+                break
+            out[at], sample = winner - cloud * points[4], coordinates(points, np.int64(winner))
+            box_distances(boxes, 0, sample, gaps, count)
+            for bucket in range(count):
+                if bits_of(gaps[bucket]) < tops[bucket] or owners[bucket] == winner:
+                    mine = keys[bucket * span : (bucket + 1) * span]
+                    tops[bucket], owners[bucket] = _update(records, first + bucket * span, mine, sample, winner)
+            top, winner = _farthest(tops, owners)
+        release(memories)
+        release(keys_memory)
+        release(memory)
+
+
+def farthest_samples(
+    points: Tensor, bounds: Tensor | None, records: Tensor | None, starts: Tensor | None, sample_bounds: Tensor | None,
+    start: int, total: int, indices: Tensor,
+) -> None:  # fmt: skip
+    size, (bounds, starts, sample_bounds) = (
+        clouds.sizes(points, bounds),
+        map(layout.packed, (bounds, starts, sample_bounds)),
+    )
+    indices.fill_(-1)
+    if 0 in (size.rows, size.clouds, total):
+        return
+    samples = 0, 0, address(sample_bounds), size.clouds, total // size.clouds * (sample_bounds is None), total
+    records = tree.build(points, bounds)[0] if records is None else records
+    spread(
+        farthest_pruned, size.clouds, 1000 * total // size.clouds + 20 * size.each, batch(points, bounds), samples,
+        tree.flat(records), address(starts), start, array(indices),
+    )  # fmt: skip

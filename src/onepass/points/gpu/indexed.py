@@ -1,0 +1,144 @@
+"""Pooling the features at given indices, and its backward. An index outside its cloud reads NaN."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from onepass.points import plan, reference
+from onepass.points.gpu.batches import NOBODY
+from onepass.points.gpu.pool import if_top
+from onepass.runtime import control, layout
+from onepass.runtime.gpu_math import aligned, begin, divide, max_nan, widen
+from onepass.runtime.launch import Launch, prepared
+
+_SIZES = ["M", "Q", "P", "k", "total"]
+
+
+@triton.jit
+def _lists(offsets: tl.tensor, M: tl.tensor, k: tl.tensor, total: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's lists, where each starts, its length, and the longest."""
+    q = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    if offsets is None:
+        return q, q.to(tl.int64) * k, tl.where(q < M, k, 0), k
+    else:
+        start = tl.minimum(tl.maximum(tl.load(offsets + q, q < M, 0), 0), total)
+        length = tl.minimum(tl.maximum(tl.load(offsets + q + 1, q < M, 0), start), total) - start
+        return q, start, length, tl.max(length)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def list_pool(
+    features: tl.tensor, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor, winners: tl.tensor,
+    counts: tl.tensor, M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor, total: tl.tensor, C: tl.tensor,
+    stride: tl.tensor, REDUCE: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, UNROLL: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
+    begin()
+    COMPUTE: tl.constexpr = tl.float64 if features.dtype.element_ty == tl.float64 else tl.float32
+    ADDS: tl.constexpr = REDUCE == "sum" or REDUCE == "mean"
+    q, start, length, longest = _lists(offsets, M, k, total, ROWS)
+    channels, C = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], aligned(C, ALIGN)
+    nothing = tl.full((ROWS, CHANNELS), 0.0 if ADDS else float("inf"), COMPUTE) * -1.0  # -0 keeps a zero's sign
+    best, owner, found = nothing * 1.0, tl.full((ROWS, CHANNELS), NOBODY, tl.int32), tl.zeros((ROWS,), tl.int32)
+    spoilt = found < 0
+    for block in range(0, longest, 64):
+        part = nothing * 1.0  # short sums first, which keeps a long list's accurate
+        for turn in range(block, tl.minimum(block + 64, longest), UNROLL):
+            for i in tl.static_range(UNROLL):
+                index = tl.load(indices + start + turn + i, turn + i < length, -1)
+                real, row = (0 <= index) & (index < P), q // Q * P + index.to(tl.int32)
+                found, spoilt = found + (index != -1).to(tl.int32), spoilt | (~real & (index != -1))
+                at = features + row.to(tl.int64)[:, None] * aligned(stride, ALIGN) + channels
+                value = widen(tl.load(at, real[:, None] & (channels < C)))
+                if weights is not None:
+                    value *= tl.load(weights + start + turn + i, real)[:, None]
+                value = tl.where(real[:, None], value * -1.0 if REDUCE == "min" else value, nothing)
+                if ADDS:
+                    part += value
+                else:
+                    better = max_nan(best, value)
+                    if winners is not None:
+                        chosen = tl.where(real, row, NOBODY)[:, None]
+                        owner = tl.minimum(if_top(best, owner, better), if_top(value, chosen, better))
+                    best = better
+        if ADDS:
+            best += part
+    pooled = divide(best, found[:, None].to(COMPUTE)) if REDUCE == "mean" else best * -1.0 if REDUCE == "min" else best
+    at, mask = q.to(tl.int64)[:, None] * C + channels, (q < M)[:, None] & (channels < C)
+    tl.store(out + at, tl.where(spoilt[:, None], float("nan"), tl.where(found[:, None] != 0, pooled, 0.0)), mask)
+    if winners is not None:
+        tl.store(winners + at, tl.where(owner == NOBODY, -1, owner), mask)
+    if counts is not None:
+        tl.store(counts + q, found, (q < M) & (tl.program_id(1) == 0))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def list_scatter(
+    grad: tl.tensor, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, counts: tl.tensor, sums: tl.tensor,
+    M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor, total: tl.tensor, C: tl.tensor, stride: tl.tensor,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
+    begin()
+    q, start, length, longest = _lists(offsets, M, k, total, ROWS)
+    channels, C = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], aligned(C, ALIGN)
+    at = grad + q.to(tl.int64)[:, None] * aligned(stride, ALIGN) + channels
+    values = widen(tl.load(at, (q < M)[:, None] & (channels < C)))
+    if counts is not None:
+        values = divide(values, tl.maximum(tl.load(counts + q, q < M, 1), 1)[:, None].to(values.dtype))
+    for turn in range(longest):
+        index = tl.load(indices + start + turn, turn < length, -1)
+        real = (0 <= index) & (index < P)
+        terms = values if weights is None else values * tl.load(weights + start + turn, real)[:, None]
+        tl.atomic_add(
+            sums + (q // Q * P + index)[:, None] * C + channels, terms, real[:, None] & (channels < C), "relaxed"
+        )
+
+
+@prepared
+def _launch(kernel: Any, index: int, sizes: tuple[int, ...], itemsize: int, **constants: Any) -> Launch:
+    M, *_, C, stride = sizes
+    rows, channels = plan.list_tile(C, itemsize)
+    return Launch(
+        kernel, index, (layout.cdiv(M, rows), max(1, layout.cdiv(C, channels))), "16 bytes for each thread", *sizes,
+        ROWS=rows, CHANNELS=channels, ALIGN=layout.alignment(C, stride), num_stages=1, **constants,
+    )  # fmt: skip
+
+
+def _sizes(pooled: Tensor, P: int, indices: Tensor, stride: int) -> tuple[int, ...]:
+    k = indices.shape[-1] if indices.dim() > 1 else 0
+    return math.prod(pooled.shape[:-1]), pooled.shape[-2], P, k, indices.numel(), pooled.shape[-1], stride
+
+
+def pool_lists(
+    features: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, reduce: str, keep: bool,
+    output: Tensor, winners: Tensor | None, counts: Tensor | None,
+) -> None:  # fmt: skip
+    if output.numel() == 0:
+        layout.zero(counts)
+        return
+    rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features, 0)
+    sizes = _sizes(output, features.shape[-2], indices, stride)
+    launch = _launch(
+        list_pool, output.get_device(), sizes, output.element_size(), REDUCE=reduce, UNROLL=1 if sizes[3] == 1 else 4
+    )
+    launch(rows, *map(layout.packed, (indices, offsets, weights)), output, winners, counts)
+
+
+def pool_lists_backward(
+    grad: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, counts: Tensor | None, P: int,
+    d_features: Tensor,
+) -> None:  # fmt: skip
+    if torch.are_deterministic_algorithms_enabled():
+        control.note_kernel("index_add", "PyTorch's sorting scatter, because determinism was asked for", {})
+        with torch.no_grad():
+            d_features.copy_(reference.pool_lists_backward(grad, indices, offsets, weights, counts, P))
+        return
+    with layout.summed_into(d_features) as sums:
+        if grad.numel() and P:
+            rows, stride = layout.rows(grad, grad.shape[-1])
+            launch = _launch(list_scatter, grad.get_device(), _sizes(grad, P, indices, stride), sums.element_size())
+            launch(rows, *map(layout.packed, (indices, offsets, weights, counts)), sums)

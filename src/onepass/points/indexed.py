@@ -1,0 +1,97 @@
+"""The public ops that read features at given indices."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass.points import clouds, operators
+from onepass.points.constants import MAX_POINTS
+from onepass.points.index import PointIndex, search
+from onepass.points.neighbors import nearest
+from onepass.runtime import checks
+from onepass.runtime.layout import compute_type
+
+
+def checked_indices(features: Any, indices: Any, flat: bool = False) -> Tensor:
+    """As int64. Their values are checked too where that needs no sync."""
+    checks.tensor("features", features)
+    if features.dim() not in (2, 3):
+        raise checks.ShapeError(f"features must have shape (B, P, C) or (P, C), got {tuple(features.shape)}")
+    clouds.check_features(features, features)
+    checks.tensor("indices", indices, clouds.INTEGERS)
+    checks.same_device("indices", indices, "features", features)
+    if flat and indices.dim() != 1:
+        raise checks.ShapeError(f"indices must have one dimension beside offsets, got shape {tuple(indices.shape)}")
+    if not flat and features.dim() == 3 and (indices.dim() < 2 or indices.shape[0] != features.shape[0]):
+        raise checks.ShapeError(f"indices must have shape ({features.shape[0]}, Q, ...), got {tuple(indices.shape)}")
+    if clouds.readable(indices) and indices.numel():
+        low, high = map(int, torch.aminmax(indices))
+        if low < -1 or high >= features.shape[-2]:
+            raise ValueError(f"indices must be from -1 to {features.shape[-2] - 1}, got {low if low < -1 else high}")
+    return indices.long()
+
+
+def _check_rows(count: int) -> None:
+    if count > MAX_POINTS:
+        raise checks.ShapeError(f"indices must ask for at most {MAX_POINTS} rows of results, got {count}")
+
+
+def gather_neighbors(features: Tensor, indices: Tensor) -> Tensor:
+    """The rows of `features` (B, P, C) at `indices` (B, ...), as (B, ..., C); zeros at -1. Packed batches drop B."""
+    indices = checked_indices(features, indices)
+    _check_rows(indices.numel())
+    return operators.gathered(features, indices)
+
+
+def pool_neighbors(features: Tensor, indices: Tensor, reduce: str = "max", *, offsets: Tensor | None = None) -> Tensor:
+    """The max, min, mean or sum of `features` (B, P, C) over each row of `indices` (B, Q, k), as (B, Q, C).
+
+    -1 is skipped, and a row with nothing else gives zeros. With `offsets`, the two are what `radius_graph` gives.
+    """
+    clouds.check_reduction(reduce)
+    indices = checked_indices(features, indices, offsets is not None)
+    if offsets is not None:
+        offsets = clouds.checked_bounds("offsets", offsets, None, len(indices), "indices", indices)
+        if features.dim() == 3 and (offsets.shape[0] - 1) % max(features.shape[0], 1):
+            wanted = f"({features.shape[0]} * Q + 1,)"
+            raise checks.ShapeError(f"offsets must have shape {wanted}, got {tuple(offsets.shape)}")
+    elif indices.dim() != features.dim():
+        wanted = ", ".join(map(str, (*features.shape[:-2], "Q", "k")))
+        raise checks.ShapeError(f"indices must have shape ({wanted}), got {tuple(indices.shape)}")
+    _check_rows(math.prod(indices.shape[:-1]) if offsets is None else offsets.shape[0] - 1)
+    return operators.pooled(features, indices, offsets, None, reduce)
+
+
+def _weights(distances: Tensor, found: Tensor) -> Tensor:
+    """1 / distance, scaled to a sum of 1. Points at no distance share it all, as do those that are all at infinity."""
+    least = distances.detach()[..., :1]
+    usual = (least >= torch.finfo(least.dtype).tiny) & distances.isfinite()
+    ratios = torch.where(usual, distances, 1) / torch.where(usual, least, 1)
+    weights = torch.where(usual, ratios.rsqrt(), found & (distances == least))
+    return weights / weights.sum(-1, keepdim=True).clamp(min=0.5)
+
+
+def interpolate(
+    points: Tensor | PointIndex,
+    queries: Tensor,
+    features: Tensor,
+    k: int = 3,
+    *,
+    point_lengths: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    point_offsets: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+) -> Tensor:
+    """(B, Q, C): the mean of the features of each query's k nearest points, weighted by 1 / distance.
+
+    A query that is itself a point gets that point's features, and one whose cloud is empty gets zeros.
+    """
+    checks.tensor("queries", queries)
+    found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
+    clouds.check_features(features, found.points)
+    distances, indices = nearest(found, k)
+    wide = compute_type(features.dtype)
+    weights = _weights(distances.to(torch.promote_types(distances.dtype, wide)), indices >= 0)
+    return operators.pooled(features, torch.where(weights > 0, indices, -1), None, weights.to(wide), "sum")
