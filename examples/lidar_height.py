@@ -3,15 +3,14 @@
 python examples/lidar_height.py survey.las --radius 6
 """
 
-import argparse
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import laspy
 import numpy as np
+import survey
 import torch
 from matplotlib.figure import Figure
 from scipy.spatial import cKDTree
@@ -19,18 +18,7 @@ from scipy.spatial import cKDTree
 import onepass
 
 CHECKED_POINTS = 200_000  # SciPy's lists of neighbours would fill the memory on a large survey
-CHECKED_CHANNELS = 128
-
-
-def read_points(path: Path) -> np.ndarray:
-    """Float64, as survey coordinates are far from the origin: float32 would change which points are neighbours."""
-    try:
-        survey = laspy.read(path)
-    except (OSError, ValueError, laspy.LaspyException) as error:
-        raise SystemExit(f"{path} cannot be read as a LAS file: {error}") from error
-    if len(survey.points) != survey.header.point_count or not len(survey.points):
-        raise SystemExit(f"{path} holds {len(survey.points)} points; its header promises {survey.header.point_count}")
-    return np.ascontiguousarray(survey.xyz)
+CHECKED_CHANNELS, NEAREST = 128, 16
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
@@ -61,18 +49,14 @@ def draw(points: np.ndarray, height: np.ndarray, radius: float, path: Path) -> N
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", type=Path, help="a LAS file")
+    parser = survey.parser(__doc__, "lidar_height.png")
     parser.add_argument("--radius", type=float, default=6.0, help="in the file's units (default: 6)")
     parser.add_argument("--horizontal", action="store_true", help="ignore z in the distance, to see whole trees")
-    parser.add_argument("--out", type=Path, default=Path("lidar_height.png"), help="default: lidar_height.png")
     args = parser.parse_args()
     if not 0 <= args.radius < math.inf:
         parser.error(f"--radius must be zero or a positive number, got {args.radius}")
-    if not args.out.parent.is_dir() or args.out.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
-        parser.error(f"--out must be a .png, .jpg, .pdf or .svg file in an existing folder, got {args.out}")
 
-    xyz = read_points(args.file)
+    xyz = np.ascontiguousarray(survey.read(args.file).xyz)  # in float32, other points would be neighbours
     points, z = xyz * [1, 1, not args.horizontal], xyz[:, 2]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     cloud, depth = torch.from_numpy(points)[None].to(device), torch.from_numpy(-z)[None, :, None].to(device)
@@ -97,7 +81,13 @@ def main() -> None:
     print(f"{len(z):,} points, {len(neighbours) / len(starts):.1f} to a ball; the picture is {args.out}")
     print(f"onepass on {device}: {ours:.2f} ms; cKDTree and NumPy, for {len(expected):,} of them: {theirs:.0f} ms")
     print(f"largest error in height: {np.abs(height[some] - expected).max():g}; balls that differ: {differ.sum()}")
-    if differ.any():
+
+    k = min(NEAREST, len(z) - 1)
+    (squares, _), ours = timed(lambda: onepass.knn(cloud, None, k))
+    (nearest, _), theirs = timed(lambda: cKDTree(points).query(points[some], k + 1, workers=torch.get_num_threads()))
+    error = np.abs(squares[0, some].sqrt().cpu().numpy() - nearest.reshape(len(nearest), -1)[:, 1:]).max(initial=0)
+    print(f"the {k} nearest: onepass {ours:.2f} ms, cKDTree {theirs:.0f} ms; largest error in distance: {error:g}")
+    if differ.any() or error > 1e-9:
         raise SystemExit(1)
 
 

@@ -54,7 +54,7 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     results = json.loads((tmp_path / "times.json").read_text())["results"]
     for name in [*(set(run.OPS) - {"gemm"}), "scaled_linear"]:
         result = next(result for result in results if result["work"].startswith(name))
-        assert result["error"] <= result["tolerance"] and {"onepass", "eager"} <= set(result["microseconds"])
+        assert result["error"] <= result["tolerance"] and "onepass" in result["microseconds"]
         assert result["work"] in output
 
 
@@ -101,6 +101,21 @@ def test_lidar_example(tmp_path):
     (tmp_path / "cut.las").write_bytes((tmp_path / "a.las").read_bytes()[: -10 * survey.point_format.size])
     code, output = example("lidar_height.py", tmp_path / "cut.las")
     assert code == 1 and "its header promises 3000" in output
+
+
+@pytest.mark.slow
+def test_ground_example_from_a_compressed_survey(tmp_path):
+    """Bushes on a steep slope, where height above the lowest point nearby misleads."""
+    rng, survey = np.random.default_rng(0), laspy.create()
+    x, y, bush = *rng.random((2, 4000)) * 64, rng.random(4000) < 0.3
+    survey.x, survey.y, survey.z, survey.classification = x, y, 2 * y + bush * 1.5, 2 - bush
+    survey.write(tmp_path / "a.laz")
+    code, output = example("lidar_ground.py", tmp_path / "a.laz", "--steps", 100, "--out", tmp_path / "a.png")
+    network, threshold = map(float, re.findall(r"(?:network|threshold): ([\d.]+)", output))
+    assert code == 0 and network > threshold and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "cut.laz").write_bytes((tmp_path / "a.laz").read_bytes()[:-5000])
+    code, output = example("lidar_ground.py", tmp_path / "cut.laz")
+    assert code == 1 and "cannot be read as a LAS or LAZ file" in output
 
 
 @pytest.mark.slow

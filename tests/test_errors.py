@@ -7,7 +7,8 @@ import torch
 from torch import ones, tensor
 
 import onepass
-from onepass import Quantized, ball_pool, dequantize, layer_norm, quantize, scaled_linear
+from onepass import Quantized, ball_pool, dequantize, farthest_points, layer_norm, quantize, scaled_linear
+from onepass.integrations import torch_cluster
 from onepass.norm import solve
 
 X, CLOUD, BUFFER = ones(2, 4), ones(1, 5, 3), ones(9)
@@ -120,6 +121,27 @@ BAD = [
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD.to("meta"), 1), ValueError, "features must be on the device of points"),
     (lambda: ball_pool(CLOUD, CLOUD[:, :1].expand(1, 2**31, 3), CLOUD, 1), ValueError, "at most 1073741824 queries"),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD, 1, reduce="median"), ValueError, "reduce must be .* got 'median'"),
+    (lambda: onepass.knn(CLOUD, None, 1025), ValueError, "k must be from 0 to 1024, got 1025"),
+    (lambda: onepass.knn(CLOUD, None, 1, query_lengths=tensor([1])), ValueError, "must be None when queries is None"),
+    (lambda: onepass.ball_query(CLOUD, None, 1, 2, select="any"), ValueError, "select must be .* got 'any'"),
+    (lambda: onepass.radius_graph(INDEX, None, 2), ValueError, "radius must be at most the PointIndex's"),
+    (lambda: farthest_points(CLOUD, 6), ValueError, "count must be at most the number of points in a cloud, 5, got 6"),
+    (lambda: farthest_points(CLOUD, 3, point_lengths=tensor([2])), ValueError, "in a cloud, 2, got 3"),
+    (lambda: farthest_points(CLOUD[0], 3, point_offsets=tensor([0, 3, 5])), ValueError, "in a cloud, 2, got 3"),
+    (lambda: farthest_points(CLOUD, 1, start=5), ValueError, "start must be below .* 5, got 5"),
+    (lambda: farthest_points(CLOUD, 1, start=tensor([-1])), ValueError, r"start\[0\] must be from 0 to 4, got -1"),
+    (lambda: onepass.voxel_downsample(CLOUD, 0), ValueError, "size must be positive and finite, got 0"),
+    (lambda: onepass.interpolate(CLOUD, None, CLOUD), TypeError, "queries must be a tensor, got NoneType"),
+    (lambda: onepass.gather_neighbors(CLOUD, tensor([[5]])), ValueError, "indices must be from -1 to 4, got 5"),
+    (lambda: onepass.gather_neighbors(CLOUD, tensor([[0], [0]])), ValueError, r"indices must have shape \(1, Q"),
+    (lambda: onepass.pool_neighbors(CLOUD, tensor([[0]])), ValueError, r"indices must have shape \(1, Q, k\)"),
+    (lambda: onepass.pool_neighbors(X, tensor([0]), offsets=tensor([0, 2])), ValueError, "must run from 0 to 1"),
+    (lambda: onepass.nn.SetAbstraction(4, 8, 1, 2)(CLOUD, CLOUD), ValueError, r"features must have shape \(1, 5, 4"),
+    (lambda: onepass.nn.SetAbstraction(0, 8, 1)(CLOUD), ValueError, "queries must be a tensor when .* no count"),
+    (lambda: onepass.nn.FeaturePropagation(3, 2, 8)(*[CLOUD] * 3), TypeError, "skip must be a tensor, got NoneType"),
+    (lambda: torch_cluster.knn(X, X, 1), ValueError, r"x must have shape \(N, 3\), .* got \(2, 4\)"),
+    (lambda: torch_cluster.fps(X[:, :3], tensor([1, 0])), ValueError, "batch must be sorted"),
+    (lambda: torch_cluster.fps(X[:, :3], ratio=1.5), ValueError, "ratio must be from 0 to 1"),
     (lambda: onepass.nn.BallPool(-0.1), ValueError, "radius must be zero or positive"),
     (lambda: onepass.backend("cuda"), ValueError, "name must be one of 'triton', 'numba', 'reference', got 'cuda'"),
     (lambda: onepass.explain("layer_norm"), TypeError, "op must be a callable"),

@@ -237,6 +237,18 @@ def test_reductions_position_terms_and_ragged_batches(by, reduce, form, axes, we
         torch.testing.assert_close(ours, theirs, rtol=2 * torch.finfo(ours.dtype).eps, atol=1e-5 * theirs.abs().max())
 
 
+@pytest.mark.parametrize("reduce", ["max", "mean"])
+def test_many_more_queries_than_points(by, reduce):
+    """On a GPU, several then share a warp."""
+    Q = 19 if by.interpreted else 3001
+    points, queries, features, weight = torch.rand(9, 3), torch.rand(Q, 3), torch.randn(9, 5), torch.randn(3, 5)
+    leaves = [by(tensor).requires_grad_() for tensor in (points, queries, features, weight)]
+    got = onepass.ball_pool(*leaves[:3], 0.4, reduce=reduce, position_weight=leaves[3])
+    true = torch.stack(pooled_by_definition(*(leaf.cpu() for leaf in leaves), 0.4, reduce, True)[0]).to(got)
+    results = ((y, torch.autograd.grad(y.square().sum(), leaves)) for y in (got, true))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
 def test_the_strict_boundary_is_outside(by):
     points, origin, ones = by([[3.0, 4, 0], [3, 3.99, 0], [0, 0, 0]]), by([[0.0, 0, 0]]), by([[1.0]] * 3)
     for radius, inside in (5, [3, 2]), (0, [1, 0]):

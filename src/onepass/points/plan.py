@@ -66,7 +66,10 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     threads = warps * gpu.warp // group
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
     unroll = max(1, min(8, 32 // hits, 32 * threads * 4 // itemsize // (hits * channels)))
-    ordered, registers = grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P, 64 if itemsize == 4 else 128
+    ordered, registers = (
+        grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P,
+        64 if itemsize == 4 and group == 1 else 128,
+    )
     return Search(
         grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,
         programs(cdiv(queries, group), warps, gpu), registers, describe(grid),

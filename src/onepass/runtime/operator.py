@@ -70,9 +70,9 @@ def autograd_function(title: str, forward: Callable[..., Any], backward: Callabl
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
-def unknown_size(like: torch.Tensor) -> Any:
+def unknown_size(like: torch.Tensor, least: int = 0) -> Any:
     """For `allocate`: a size that depends on the data. The backend will resize the result."""
-    return torch.library.get_ctx().new_dynamic_size() if isinstance(like, FakeTensor) else 0
+    return torch.library.get_ctx().new_dynamic_size(min=least) if isinstance(like, FakeTensor) else least
 
 
 def define_alias(schema: str, function: Callable[..., Any]) -> None:

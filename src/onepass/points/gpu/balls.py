@@ -30,19 +30,19 @@ def ball_search(
     per_unit, r2 = cells_per_unit(squared_radius(grid_r2, None, points)), limit(r2, None, points, INCLUSIVE)
     for turn in range(tl.program_id(0), query_rows, tl.num_programs(0)):
         q = tl.cast(turn, tl.int32)
-        place = located(queries, query_bounds, (clouds, query_width, query_rows), q + tl.arange(0, 1), AXES, PACKED)
+        place = located(queries, query_bounds, (clouds, query_width, query_rows), q, AXES, PACKED)
         walk = around(
             point_bounds, starts, (clouds, point_width, point_rows), place, per_unit, bits, AXES, PACKED, SHARED
         )
-        base, state = 0 if PACKED else tl.max(walk[1]), ranking.empty(k, bits_of(r2), K)
+        base, state = 0 if PACKED else walk[1], ranking.empty(k, bits_of(r2), K)
         at = tl.full((), 0, tl.int64) if offsets is None else tl.load(offsets + q)
-        for start in range(0, tl.max(walk[0]), STEP):
-            hit, row, distance = tested(points, cells, walk, place, start + tl.arange(0, STEP)[None, :], r2, AXES)
+        for start in range(0, walk[0], STEP):
+            hit, row, distance = tested(points, cells, walk, place, start + tl.arange(0, STEP), r2, AXES)
             if OWN:
                 hit &= row != q
             if SELECT == "all":
                 if offsets is not None:
-                    tl.store(out + at + tl.cumsum(hit.to(tl.int32), 1) - 1, row - base, hit)
+                    tl.store(out + at + tl.cumsum(hit.to(tl.int32)) - 1, row - base, hit)
                 at += tl.sum(hit.to(tl.int32))
             else:
                 keys = bits_of(distance if SELECT == "nearest" else tl.zeros_like(distance))

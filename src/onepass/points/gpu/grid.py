@@ -71,14 +71,14 @@ def runs_around(
 def candidates(
     cells: tl.tensor, n: tl.tensor, mask: tl.tensor, ends: tl.tuple, offsets: tl.tuple, P: tl.tensor
 ) -> tl.tuple:
-    """x, y, z and row of candidates `n` (1, N) of each query's `runs_around`."""
-    at = tl.where(n >= ends[0][:, None], offsets[1][:, None], offsets[0][:, None])
+    """x, y, z and row of candidates `n` of `runs_around`."""
+    at = tl.where(n >= ends[0], offsets[1], offsets[0])
     for run in tl.static_range(2, len(ends)):
-        at = tl.where(n >= ends[run - 1][:, None], offsets[run][:, None], at)
+        at = tl.where(n >= ends[run - 1], offsets[run], at)
     at += n
-    at = cells[:, None] + 4 * tl.where(at >= P, at - P, at).to(tl.int64)
-    record = tl.load(at[:, :, None] + tl.arange(0, 4)[None, None, :], mask[:, :, None])
-    even, odd = tl.split(tl.reshape(record, (at.shape[0], at.shape[1], 2, 2)))
+    at = cells + 4 * tl.where(at >= P, at - P, at).to(tl.int64)
+    record = tl.load(at[:, None] + tl.arange(0, 4)[None, :], mask[:, None])
+    even, odd = tl.split(tl.reshape(record, (n.shape[0], 2, 2)))
     x, z = tl.split(even)
     y, tag = tl.split(odd)
     return x, y, z, row_in(tag)

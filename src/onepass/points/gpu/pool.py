@@ -22,26 +22,48 @@ def if_top(values: tl.tensor, index: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _enqueue(queue: tl.tensor, queued: tl.tensor, tiles: tl.tuple) -> tl.tensor:
+def _fewer(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """What each query has in several lanes, in COUNT places for all of them."""
+    return values if len(values.shape) == 0 else tl.max(tl.reshape(values, (COUNT, values.shape[0] // COUNT)), 1)
+
+
+@triton.jit
+def _column(values: tl.tensor) -> tl.tensor:
+    return values if len(values.shape) == 0 else values[:, None]
+
+
+@triton.jit
+def _query(order: tl.tensor, turn: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, EACH: tl.constexpr) -> tl.tensor:
+    """The rows of a group of queries, each in EACH places. Past the end, the last query is repeated."""
+    q = tl.cast(turn, tl.int32) if GROUP == 1 else tl.minimum(turn + tl.arange(0, GROUP * EACH) // EACH, count - 1)
+    return q if order is None else row_in(tl.load(order + 4 * q.to(tl.int64) + 3))
+
+
+@triton.jit
+def _enqueue(queue: tl.tensor, queued: tl.tensor, tiles: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
     """Append the hits of up to four tiles. Each has a byte of one running sum."""
     hits = tiles[0][0].to(tl.int32)
     for i in tl.static_range(1, len(tiles)):
         hits |= tiles[i][0].to(tl.int32) << 8 * i
-    before, totals = tl.cumsum(hits, 1) - hits, tl.sum(hits, 1)
+    if GROUP == 1:
+        before, totals = tl.cumsum(hits) - hits, tl.sum(hits)
+    else:
+        each = tl.reshape(hits, (GROUP, hits.shape[0] // GROUP))
+        before = tl.reshape(tl.cumsum(each, 1), hits.shape) - hits
+        totals = tl.reshape(tl.broadcast_to(tl.sum(each, 1)[:, None], each.shape), hits.shape)
     for i in tl.static_range(len(tiles)):
-        tl.store(queue[:, None] + (queued[:, None] + (before >> 8 * i & 255)), tiles[i][1], tiles[i][0])
+        tl.store(queue + (queued + (before >> 8 * i & 255)), tiles[i][1], tiles[i][0])
         queued += totals >> 8 * i & 255
     return queued
 
 
 @triton.jit
 def _with_position(
-    values: tl.tensor, points: tl.tensor, chosen: tl.tensor, real: tl.tensor, place: tl.tuple, weights: tl.tuple
+    values: tl.tensor, points: tl.tensor, chosen: tl.tensor, real: tl.tensor, centre: tl.tuple, weights: tl.tuple
 ) -> tl.tensor:  # fmt: skip
     for axis in tl.static_range(len(weights)):
-        at = points + len(weights) * chosen.to(tl.int64) + axis
-        offset = tl.where(real, tl.load(at, real) - place[1 + axis][:, None], 0.0)
-        values = tl.fma(offset.to(values.dtype)[:, :, None], weights[axis], values)
+        offset = tl.where(real, tl.load(points + len(weights) * chosen.to(tl.int64) + axis, real) - centre[axis], 0.0)
+        values = tl.fma(offset.to(values.dtype)[:, None], weights[axis], values)
     return values
 
 
@@ -66,46 +88,40 @@ def pool_search(
     NOTHING: tl.constexpr = 0.0 if ADDS else float("inf") if REDUCE == "min" else float("-inf")
     STEP: tl.constexpr = LANES * TESTS
     per_unit = cells_per_unit(squared_radius(grid_r2, stored_r2, points))
-    r2, C, group = limit(r2, stored_r2, points, INCLUSIVE), aligned(C, ALIGN), tl.arange(0, GROUP)
-    queue += ((tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * GROUP + group) * (2 * STEP)
+    r2, C = limit(r2, stored_r2, points, INCLUSIVE), aligned(C, ALIGN)
+    queue += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (GROUP * 2 * STEP)
+    lanes, slots = tl.arange(0, GROUP * LANES), tl.arange(0, GROUP * HITS)
     channels, weights = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], ()
     for axis in tl.static_range(0 if weight is None else AXES):
-        weights += (widen(tl.load(weight + axis * C + channels[:, None, :], channels[:, None, :] < C)),)
+        weights += (widen(tl.load(weight + axis * C + channels, channels < C)),)
     for turn in range(tl.program_id(0) * GROUP, query_rows, tl.num_programs(0) * GROUP):
-        q = tl.minimum(turn + group, query_rows - 1)  # past the end, the last query is repeated
-        if query_order is not None:
-            q = row_in(tl.load(query_order + 4 * q.to(tl.int64) + 3))
+        q = _query(query_order, turn, query_rows, GROUP, LANES)
         place = located(queries, query_bounds, (clouds, query_width, query_rows), q, AXES, PACKED)
         walk = around(
             point_bounds, starts, (clouds, point_width, point_rows), place, per_unit, bits, AXES, PACKED, SHARED
         )
-        best, count = tl.full((GROUP, HITS, CHANNELS), 0.0 if ADDS else float("-inf"), COMPUTE), tl.max(walk[0])
-        owner, queued, found = tl.full((GROUP, HITS, CHANNELS), NOBODY, tl.int32), group * 0, group * 0
+        centre = _fewer(place[1], GROUP * HITS), _fewer(place[2], GROUP * HITS), _fewer(place[3], GROUP * HITS)
+        best = tl.full((GROUP * HITS, CHANNELS), 0.0 if ADDS else float("-inf"), COMPUTE)
+        owner, queued, found = tl.full(best.shape, NOBODY, tl.int32), q * 0, q * 0
+        count = walk[0] if GROUP == 1 else tl.max(walk[0])
         for base in range(0, count, STEP):
             tiles = ()
             for i in tl.static_range(TESTS):
-                tiles += (
-                    tested(points, cells, walk, place, base + i * LANES + tl.arange(0, LANES)[None, :], r2, AXES),
-                )
-            queued = _enqueue(queue, queued, tiles)
-            longest = tl.max(queued)
+                tiles += (tested(points, cells, walk, place, base + i * LANES + lanes % LANES, r2, AXES),)
+            queued = _enqueue(queue + lanes // LANES * (2 * STEP), queued, tiles, GROUP)
+            longest = queued if GROUP == 1 else tl.max(queued)
             if (longest > STEP) | (base + STEP >= count):
                 tl.debug_barrier()
                 part = tl.zeros(best.shape, COMPUTE)  # short sums first, which keeps a large ball's accurate
+                lengths = _fewer(queued, GROUP * HITS) - slots % HITS
                 for start in range(0, longest, HITS * UNROLL):
-                    real, chosen, values = (), (), ()
+                    mine, chosen, values = queue + (slots // HITS * (2 * STEP) + slots % HITS + start), (), ()
                     for i in tl.static_range(UNROLL):
-                        slots = start + i * HITS + tl.arange(0, HITS)[None, :]
-                        real += (slots < queued[:, None],)
-                        chosen += (tl.load(queue[:, None] + slots, real[i], NOBODY),)
+                        chosen += (tl.load(mine + i * HITS, start + i * HITS < lengths, NOBODY),)
                     for i in tl.static_range(UNROLL):
-                        at = (
-                            features
-                            + chosen[i].to(tl.int64)[:, :, None] * aligned(stride, ALIGN)
-                            + channels[:, None, :]
-                        )
-                        value = widen(tl.load(at, real[i][:, :, None] & (channels[:, None, :] < C), NOTHING))
-                        value = _with_position(value, points, chosen[i], real[i], place, weights)
+                        at = features + chosen[i].to(tl.int64)[:, None] * aligned(stride, ALIGN) + channels
+                        value = widen(tl.load(at, (chosen[i][:, None] != NOBODY) & (channels < C), NOTHING))
+                        value = _with_position(value, points, chosen[i], chosen[i] != NOBODY, centre, weights)
                         values += (value * -1.0 if REDUCE == "min" else value,)
                     if ADDS:
                         for i in tl.static_range(UNROLL):
@@ -117,20 +133,24 @@ def pool_search(
                         if winners is not None:
                             owner = if_top(best, owner, better)
                             for i in tl.static_range(UNROLL):
-                                owner = tl.minimum(owner, if_top(values[i], chosen[i][:, :, None], better))
+                                owner = tl.minimum(owner, if_top(values[i], chosen[i][:, None], better))
                         best = better
                 if ADDS:
                     best += part
                 tl.debug_barrier()
                 queued, found = queued * 0, found + queued
-        top, at = tl.sum(best, 1) if ADDS else tl.reduce(best, 1, max_nan), q.to(tl.int64)[:, None] * C + channels
-        pooled = divide(top, found[:, None].to(COMPUTE)) if REDUCE == "mean" else top * -1.0 if REDUCE == "min" else top
-        tl.store(out + at, tl.where(found[:, None] != 0, pooled, 0.0), channels < C)
+        each, q = tl.reshape(best, (GROUP, HITS, CHANNELS)), _query(query_order, turn, query_rows, GROUP, 1)
+        top, number = tl.sum(each, 1) if ADDS else tl.reduce(each, 1, max_nan), _fewer(found, GROUP)
+        pooled = (
+            divide(top, _column(number).to(COMPUTE)) if REDUCE == "mean" else top * -1.0 if REDUCE == "min" else top
+        )
+        at = _column(q).to(tl.int64) * C + channels
+        tl.store(out + at, pooled if REDUCE == "sum" else tl.where(_column(number) != 0, pooled, 0.0), channels < C)
         if winners is not None:
-            winner = tl.min(if_top(best, owner, top[:, None, :]), 1)
-            tl.store(winners + at, tl.where(found[:, None] != 0, winner, -1), channels < C)
+            winner = tl.min(if_top(each, tl.reshape(owner, each.shape), top[:, None, :]), 1)
+            tl.store(winners + at, tl.where(winner != NOBODY, winner, -1), channels < C)
         if counts is not None:
-            tl.store(counts + q, found, tl.program_id(1) == 0)
+            tl.store(counts + q, number, tl.program_id(1) == 0)
 
 
 @prepared

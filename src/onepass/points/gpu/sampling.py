@@ -37,6 +37,13 @@ def _farthest_of_all(keys: tl.tensor, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _farthest_held(keys: tl.tensor, rows: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
+    HELD: tl.constexpr = keys.shape[0] // WARPS // 32
+    keys, rows = _farthest(tl.reshape(keys, (HELD, WARPS, 32)), tl.reshape(rows, (HELD, WARPS, 32)), 0)
+    return _farthest_of_all(keys, rows)
+
+
+@triton.jit
 def _task(
     bounds: tl.tensor, starts: tl.tensor, sample_bounds: tl.tensor, size: tl.tuple, total: tl.tensor, start: tl.tensor,
     PACKED: tl.constexpr,
@@ -59,29 +66,25 @@ def farthest_held(
     """A sample's own key becomes 0, so none has to be struck off until all that remain are copies of samples."""
     begin()
     first, last, begun, end, wanted = _task(bounds, starts, sample_bounds, (clouds, width, rows), total, start, PACKED)
-    thread = tl.arange(0, WARPS)[:, None] * 32 + tl.arange(0, 32)[None, :]
-    row, base = first + tl.arange(0, HELD)[:, None, None] * (32 * WARPS) + thread[None, :, :], first if LOCAL else 0
+    row, base = first + tl.arange(0, HELD * WARPS * 32), first if LOCAL else 0
     x, y, z = coordinates(points, tl.minimum(row, rows - 1), AXES)
     real = (row < last) & (x == x)
     x, y, z = tl.where(real, x, 0.0), tl.where(real, y, 0.0), tl.where(real, z, 0.0)
     keys = tl.where(real, bits_of(tl.full(x.shape, float("inf"), x.dtype)), -1)
-    best, who = _farthest(keys + (real & (row == wanted)).to(keys.dtype), row, 0)
-    top, winner = _farthest_of_all(best, who)
+    top, winner = _farthest_held(keys + (real & (row == wanted)).to(keys.dtype), row, WARPS)
     at = begun + 0
     while (at < end) & (top > 0):
         tl.store(out + at, winner - base)
         at, sample = at + 1, points + AXES * winner.to(tl.int64)
         dz = z - tl.load(sample + 2) if AXES == 3 else z
         keys = tl.minimum(keys, bits_of(squared(x - tl.load(sample), y - tl.load(sample + 1), dz)))
-        best, who = _farthest(keys, row, 0)
-        top, winner = _farthest_of_all(best, who)
+        top, winner = _farthest_held(keys, row, WARPS)
     if (at < end) & (top == 0):
         tl.debug_barrier()
         for done in range(begun, at):
             keys = tl.where(row == tl.load(out + done).to(tl.int32) + base, -1, keys)
         for rest in range(at, end):
-            best, who = _farthest(keys, row, 0)
-            top, winner = _farthest_of_all(best, who)
+            top, winner = _farthest_held(keys, row, WARPS)
             tl.store(out + rest, winner - base, top == 0)
             keys = tl.where(row == winner, -1, keys)
 

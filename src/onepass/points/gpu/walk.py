@@ -1,4 +1,7 @@
-"""Walking over the candidates of a few queries: the cells around each, or with no grid, all of its cloud."""
+"""Walking over the candidates of a query: the cells around it, or with no grid, all of its cloud.
+
+A query's place is single numbers, or has an element for each candidate that is tested at once.
+"""
 
 import triton
 import triton.language as tl
@@ -19,7 +22,7 @@ def around(
     bounds: tl.tensor, starts: tl.tensor, size: tl.tuple, place: tl.tuple, per_unit: tl.tensor, bits: tl.tensor,
     AXES: tl.constexpr, PACKED: tl.constexpr, SHARED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """How many candidates each query has, the rows of its cloud, and where `tested` finds them."""
+    """How many candidates the query has, the rows of its cloud, and where `tested` finds them."""
     first, last = rows_of(bounds, size, place[0], PACKED)
     if starts is None:
         return tl.where(place[1] == place[1], last - first, 0), first, last
@@ -34,13 +37,13 @@ def tested(
     points: tl.tensor, cells: tl.tensor, walk: tl.tuple, place: tl.tuple, n: tl.tensor, r2: tl.tensor,
     AXES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """For candidates `n` (1, N) of each query: whether they are in its ball, their rows and their squared distances."""
-    live, first, last = n < walk[0][:, None], walk[1][:, None], walk[2][:, None]
+    """For candidates `n`: whether they are in the ball, their rows and their squared distances."""
+    live, first, last = n < walk[0], walk[1], walk[2]
     if cells is None:
         row = tl.maximum(tl.minimum(first + n, last - 1), 0)
         x, y, z = coordinates(points, row, AXES)
     else:
         x, y, z, row = candidates(cells + walk[5], n, live, walk[3], walk[4], walk[6])
         live &= (first <= row) & (row < last)
-    distance = squared(x - place[1][:, None], y - place[2][:, None], z - place[3][:, None])
+    distance = squared(x - place[1], y - place[2], z - place[3])
     return live & (distance <= r2), row, distance

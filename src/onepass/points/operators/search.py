@@ -30,7 +30,7 @@ def _allocate_graph(points: Tensor, queries: Tensor | None, *_: Any) -> tuple[Te
 
 
 def _allocate_voxels(points: Tensor, bounds: Tensor | None, size: float) -> tuple[Tensor, ...]:
-    return _indices(points, clouds.sizes(points, bounds).clouds + 1, unknown_size(points) + 1, unknown_size(points))
+    return _indices(points, clouds.sizes(points, bounds).clouds + 1, unknown_size(points, 1), unknown_size(points))
 
 
 point_grid = Operator(
