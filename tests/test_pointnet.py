@@ -38,7 +38,9 @@ def test_set_abstraction_is_the_grouped_layer():
     true_centres = torch.stack([cloud[oracles.farthest(cloud.detach(), 5)] for cloud in points])
     offsets = points.double()[:, None] - true_centres[:, :, None]
     grouped = wide.linear(features.double())[:, None] + offsets / 0.4 @ wide.position_weight
-    true = plain_mlp(wide.mlp, grouped.masked_fill(offsets.norm(dim=3, keepdim=True) > 0.4, -torch.inf).amax(2))
+    true = plain_mlp(
+        wide.mlp, grouped.masked_fill(offsets.norm(dim=3, keepdim=True) > 0.4, -torch.inf).amax(2) + wide.bias
+    )
     grad = torch.randn_like(got)
     ours = torch.autograd.grad(got, [*leaves, *layer.parameters()], grad)
     theirs = torch.autograd.grad(true, [*leaves, *wide.parameters()], grad.double())

@@ -28,7 +28,7 @@ def _distances(points: Tensor, queries: Tensor) -> Tensor:
 
 def _waited(run: Timed, device: torch.device) -> Timed:
     """An op that syncs cannot go in a CUDA graph, so the host times it."""
-    return lambda: (run(), device.type == "cuda" and torch.cuda.synchronize())
+    return lambda: (run(), torch.get_device_module(device).synchronize())
 
 
 def _topk(points: Tensor, queries: Tensor, k: int) -> list[Any]:

@@ -125,7 +125,7 @@ def _set_abstraction(sizes: Sizes, sampling: bool, device: torch.device) -> Race
         offsets = (onepass.gather_neighbors(points, near) - queries[:, :, None]).to(features.dtype) / radius
         lifted = layer.linear(onepass.gather_neighbors(features, near)).flatten(0, 2)
         lifted = lifted.addmm_(offsets.flatten(0, 2), layer.position_weight).view(*near.shape, C)
-        return layer.mlp(lifted.max(2).values)
+        return layer.mlp(lifted.max(2).values + layer.bias)
 
     def trained(forward: Any) -> Any:
         return lambda: torch.autograd.grad(forward(), [features, *layer.parameters()], grad)

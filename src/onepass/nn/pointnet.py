@@ -27,7 +27,7 @@ def _widths(channels: Any) -> list[int]:
 def _after_first_linear(widths: list[int]) -> list[torch.nn.Module]:
     """LayerNorm sees one point at a time, so padding and the other clouds of a batch change nothing."""
     layers: list[torch.nn.Module] = [LayerNorm(widths[0]), GELUTanh()]
-    return layers + ([torch.nn.Linear(*widths[:2]), *_after_first_linear(widths[1:])] if widths[1:] else [])
+    return layers + ([torch.nn.Linear(widths[0], widths[1]), *_after_first_linear(widths[1:])] if widths[1:] else [])
 
 
 def _real(points: Tensor, lengths: Tensor | None) -> Tensor:
@@ -45,7 +45,7 @@ def _check_width(name: str, features: Any, points: Tensor, width: int) -> None:
 class SetAbstraction(torch.nn.Module):
     """Pools `linear(features[p]) + (points[p] - centre) @ position_weight / radius` over the ball around each centre.
 
-    The result goes through LayerNorm and GELU, and then through a linear layer and those two for each further width in
+    A bias, LayerNorm and GELU follow, and then a linear layer, LayerNorm and GELU for each further width in
     `channels`. The centres are `count` farthest points, unless queries are given.
     """
 
@@ -62,13 +62,15 @@ class SetAbstraction(torch.nn.Module):
         self.in_channels, widths = checks.count("in_channels", in_channels), _widths(channels)
         self.radius, self.reduce = checks.non_negative("radius", radius), reduce
         self.count = None if count is None else checks.count("count", count, MAX_POINTS)
-        self.linear = torch.nn.Linear(in_channels, widths[0]) if in_channels else None
+        self.linear = torch.nn.Linear(in_channels, widths[0], bias=False) if in_channels else None
         self.position_weight = torch.nn.Parameter(torch.empty(axes, widths[0]))
+        self.bias = torch.nn.Parameter(torch.empty(widths[0]))
         self.mlp = torch.nn.Sequential(*_after_first_linear(widths))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         torch.nn.init.uniform_(self.position_weight, -1, 1)
+        torch.nn.init.uniform_(self.bias, -0.5, 0.5)
 
     def forward(
         self, points: Tensor | PointIndex, features: Tensor | None = None, queries: Tensor | None = None, *,
@@ -102,7 +104,7 @@ class SetAbstraction(torch.nn.Module):
             query_offsets=query_offsets,
         )  # fmt: skip
         del lifted
-        return queries, torch.where(_real(queries, query_lengths), self.mlp(pooled), 0)
+        return queries, torch.where(_real(queries, query_lengths), self.mlp(pooled + self.bias.to(pooled.dtype)), 0)
 
     def extra_repr(self) -> str:
         return f"radius={self.radius:g}, count={self.count}, reduce={self.reduce!r}"

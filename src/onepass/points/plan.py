@@ -65,11 +65,9 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     warps, group = 4 if few else 1, 4 if grid and not few and Q >= 2 * P else 1
     threads = warps * gpu.warp // group
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
-    unroll = max(1, min(8, 32 // hits, 32 * threads * 4 // itemsize // (hits * channels)))
-    ordered, registers = (
-        grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P,
-        64 if itemsize == 4 and group == 1 else 128,
-    )
+    unroll = max(1, min(8 if channels < 128 else 4, 32 // hits, 128 * threads // itemsize // (hits * channels)))
+    ordered = grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P
+    registers = 128 if itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
     return Search(
         grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,
         programs(cdiv(queries, group), warps, gpu), registers, describe(grid),
@@ -103,9 +101,9 @@ class Sampling:
 
 def sampling(width: int, itemsize: int, gpu: Device) -> Sampling:
     if width * itemsize <= HELD_BYTES:
-        warps = min(max(next_power_of_2(width) // 512, 1), 16 if gpu.warp == 32 else 8)
+        warps = min(max(next_power_of_2(width) // 256, 1), 8)
         return Sampling(next_power_of_2(cdiv(width, 32 * warps)), warps, 0, "a cloud fits in registers")
-    warps = 16 if gpu.arch != "interpreter" else 2
+    warps = 2 if gpu.arch == "interpreter" else 32 if gpu.warp == 32 and itemsize == 4 else 16
     unroll = min(4, cdiv(width, FAN * 32 * warps))
     return Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change")
 

@@ -209,18 +209,57 @@ def splat(_: Any, value: Any) -> Any:
     return _Lanes(value)(value), lambda context, builder, _, args: _spread(builder, args[0])
 
 
+def _lesser(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _halving(combine: Any) -> Any:
+    @intrinsic
+    def reduce(_: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            (value,) = args
+            for width in 8, 4, 2, 1:
+                halves = (ir.Constant(ir.VectorType(_I32, width), list(range(i, i + width))) for i in (0, width))
+                value = combine(builder, *(builder.shuffle_vector(value, value, half) for half in halves))
+            return builder.extract_element(value, _I32(0))
+
+        return values.dtype(values), generate
+
+    return reduce
+
+
+total, least = _halving(ir.IRBuilder.fadd), _halving(_lesser)
+
+
 @intrinsic
-def total(_: Any, values: Any) -> Any:
-    """The sum of the lanes, by halving."""
+def lesser(_: Any, a: Any, b: Any) -> Any:
+    """`b`, which may be a single number, wherever `a` is not below it. So a NaN in `a` is dropped."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (value,) = args
-        for width in 8, 4, 2, 1:
-            halves = (ir.Constant(ir.VectorType(_I32, width), list(range(i, i + width))) for i in (0, width))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, half) for half in halves))
-        return builder.extract_element(value, _I32(0))
+        return _lesser(builder, args[0], _spread(builder, args[1]))
 
-    return values.dtype(values), generate
+    return a(a, b if b == a else a.dtype), generate
+
+
+@intrinsic
+def at_most(_: Any, values: Any, bound: Any) -> Any:
+    """A bit for each lane that is no more than `bound`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = builder.fcmp_ordered("<=", args[0], _spread(builder, args[1]))
+        return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), cgutils.intp_t)
+
+    return types.intp(values, values.dtype), generate
+
+
+@intrinsic
+def bit_count(_: Any, bits: Any) -> Any:
+    return types.intp(types.intp), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    return types.intp(types.intp), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
 
 
 @intrinsic

@@ -37,7 +37,10 @@ def ball_search(
     begin: int, end: int, points: Any, queries: Any, balls: Any, own: bool, task: int, k: int, offsets: Any, out: Any
 ) -> None:
     memory, (queue, runs) = workspace(np.int32(0), QUEUE + 1, (True, True))
-    keys_memory, (keys,) = workspace(balls[4], k, (True,))
+    keys_memory, (sorted_keys, piled_keys) = workspace(balls[4], ranking.room(k), (True, True))
+    pile_memory, (owners, order) = workspace(np.int32(0), ranking.room(k), (True, True))
+    codes_memory, (codes,) = workspace(np.float32(0), ranking.room(k), (True,))
+    keys, pile = sorted_keys[:k], (piled_keys, owners, codes, order)
     for q in range(begin, end):
         place, found = located(queries, q), 0
         base, best = place[0] * points[4], row(out, q, k, k)
@@ -52,16 +55,23 @@ def ball_search(
                         mine[found] = point - base
                     elif task != _COUNT:
                         x, y, z = coordinates(points, np.int64(point))
-                        key = squared(x - place[1], y - place[2], z - place[3]) if task == _NEAREST else like(0, x)
-                        ranking.offer(keys, best, key, point)
+                        key = squared(x - place[1], y - place[2], z - place[3]) if task == _NEAREST else like(point, x)
+                        found = ranking.settle(pile, found, keys, best) if found == 2 * k else found
+                        if not ranking.beats(key, point, keys[k - 1], best[k - 1]):
+                            continue
+                        piled_keys[found], owners[found] = key, point
                     found += 1
-        ranking.count_from(best, base)
         if task == _COUNT:
             offsets[q + 1] = found
         elif task == _ALL:
             _sort(mine)
+        else:
+            ranking.settle(pile, found, keys, best)
+            ranking.count_from(best, base)
     release(memory)
     release(keys_memory)
+    release(pile_memory)
+    release(codes_memory)
 
 
 def _searching(

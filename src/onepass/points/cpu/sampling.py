@@ -16,6 +16,7 @@ from onepass.points.cpu.batches import batch, coordinates, rows_of, squared
 from onepass.points.cpu.tree import box_distances, enclose, field
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import address, array, kernel
+from onepass.runtime.cpu_lanes import LANES, poke
 from onepass.runtime.cpu_math import bits_of, inline, like, outline
 from onepass.runtime.cpu_rows import release, row_at, workspace
 from onepass.runtime.cpu_threads import spread
@@ -54,7 +55,7 @@ def farthest_pruned(
         (first, last), (begun, stop) = rows_of(points, cloud), rows_of(samples, cloud)
         span = (np.int64(np.sqrt(last - first)) // (2 * FAN) + 1) * FAN  # balances the boxes against the points visited
         count = (last - first + span - 1) // span
-        memories, (sides,) = workspace(far, 8 * count, (True,))
+        memories, (sides,) = workspace(far, 8 * count + LANES, (True,))
         keys_memory, (keys,) = workspace(bits_of(far), last - first, (True,))
         memory, (tops, owners) = workspace(bits_of(far), count, (True, True))
         boxes, gaps, xs = (sides, count), sides[7 * count :], field(records, 0, first, last - first)
@@ -72,7 +73,8 @@ def farthest_pruned(
             if top < 0:
                 break
             out[at], sample = winner - cloud * points[4], coordinates(points, np.int64(winner))
-            box_distances(boxes, 0, sample, gaps, count)
+            for bucket in range(0, count, LANES):
+                poke(gaps, bucket, box_distances(boxes, bucket, sample))
             for bucket in range(count):
                 if bits_of(gaps[bucket]) < tops[bucket] or owners[bucket] == winner:
                     mine = keys[bucket * span : (bucket + 1) * span]

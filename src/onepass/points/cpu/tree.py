@@ -11,6 +11,7 @@ from onepass.points.constants import FAN, GOLDEN, NOBODY, SAMPLE, TRIMMED
 from onepass.points.cpu.batches import batch, coordinates, located, rows_of, squared
 from onepass.runtime import control, layout
 from onepass.runtime.cpu_compile import array, kernel
+from onepass.runtime.cpu_lanes import lesser, peek, splat
 from onepass.runtime.cpu_math import bits_of, expanded, float_of, i32, inline, like, outline, row
 from onepass.runtime.cpu_rows import release, workspace
 from onepass.runtime.cpu_threads import spread
@@ -24,18 +25,24 @@ def field(half: Any, which: int, start: int, count: int) -> Any:
 
 
 @inline
-def box_distances(boxes: Any, start: int, place: Any, out: Any, count: int) -> None:
-    x, y, z = place
-    a, b, c = field(boxes, 0, start, count), field(boxes, 1, start, count), field(boxes, 2, start, count)
-    d, e, f = field(boxes, 3, start, count), field(boxes, 4, start, count), field(boxes, 5, start, count)
-    for i in range(count):
-        out[i] = squared(_gap(a[i] - x, d[i] + x), _gap(b[i] - y, e[i] + y), _gap(c[i] - z, f[i] + z))
+def box_distances(boxes: Any, at: int, place: Any) -> Any:
+    """Squared, from a point to a vector of boxes."""
+    return squared(_gap(boxes, 0, at, place[0]), _gap(boxes, 1, at, place[1]), _gap(boxes, 2, at, place[2]))
 
 
 @inline
-def _gap(below: Any, above: Any) -> Any:
-    most = below if below > above else above
-    return most if most > 0 else like(0, most)
+def _gap(boxes: Any, axis: int, at: int, coordinate: Any) -> Any:
+    """Negated."""
+    low, high = peek(boxes[0], axis * boxes[1] + at), peek(boxes[0], (3 + axis) * boxes[1] + at)
+    return lesser(lesser(splat(coordinate) - low, splat(-coordinate) - high), 0)
+
+
+@inline
+def point_distances(records: Any, at: int, place: Any) -> Any:
+    flat, stride = records
+    return squared(
+        peek(flat, at) - place[0], peek(flat, stride + at) - place[1], peek(flat, 2 * stride + at) - place[2]
+    )
 
 
 @inline
@@ -72,7 +79,7 @@ def tree_frames(begin: int, end: int, points: Any, frames: Any) -> None:
 
 
 @inline
-def _cell(coordinate: Any, centre: float, half: float, bits: int) -> int:
+def _cell(coordinate: Any, centre: float, half: float, bits: int) -> Any:
     scaled = (coordinate - centre) / half
     squeezed = scaled if abs(scaled) <= 1 else (-2 if scaled < 0 else 2) - 1 / scaled
     return min(np.int64((squeezed + 2) * (1 << bits - 2)), (1 << bits) - 1)

@@ -1,6 +1,7 @@
 """Listing the points in each ball: the best k, or all of them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -82,15 +83,16 @@ def _launch(
 
 
 def _searching(
-    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None,
-    starts: Tensor | None, cells: Tensor | None, r2: float, grid_r2: float, inclusive: bool, select: str, k: int,
+    select: str, k: int, points: Tensor, queries: Tensor | None, point_bounds: Tensor | None,
+    query_bounds: Tensor | None, starts: Tensor | None, cells: Tensor | None, r2: float, grid_r2: float,
+    inclusive: bool,
 ) -> Callable[[Tensor | None, Tensor], None] | None:  # fmt: skip
     """The launch, as a function of `offsets` and `out`; None if there is nothing to search."""
     given, searched, centres = clouds.laid_out(points, queries, point_bounds, query_bounds)
     if 0 in (searched.rows, centres.rows, searched.clouds):
         return None
     if starts is None and plan.uses_grid(searched.clouds, searched.each, centres.each):
-        starts, cells = grid.build(*given[:2], r2, None)
+        starts, cells = grid.build(given[0], given[1], r2, None)
     launch = _launch(
         points.get_device(), searched, centres, points.dim() == 2, points.shape[-1], queries is None,
         starts is not None, (r2, grid_r2), inclusive, select, k,
@@ -98,16 +100,16 @@ def _searching(
     return lambda offsets, out: launch(*given[:2], starts, cells, *given[2:], offsets, out)
 
 
-def ball_neighbors(*args: Tensor) -> None:
+def ball_neighbors(*args: Any) -> None:
     *search, k, select, indices = args
     if indices.numel():
-        run = _searching(*search, select, k)  # type: ignore[arg-type, call-arg]
+        run = _searching(select, k, *search)
         indices.fill_(-1) if run is None else run(None, indices)
 
 
-def ball_graph(*args: Tensor) -> None:
+def ball_graph(*args: Any) -> None:
     *search, offsets, indices = args
-    run, lists = _searching(*search, "all", 1), len(offsets) - 1  # type: ignore[arg-type, call-arg]
+    run, lists = _searching("all", 1, *search), len(offsets) - 1
     offsets.zero_()
     if run is None:
         return

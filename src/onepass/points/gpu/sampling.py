@@ -4,6 +4,8 @@ A point's key is the bits of its squared distance from the nearest sample, or -1
 shape (WARPS, 32) have one element in each thread, so reducing their last axis needs no barrier.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -171,7 +173,13 @@ def _launch(
 ) -> Launch:
     chosen = plan.sampling(size.width or size.rows, itemsize, device.facts(index))
     first = index, (size.clouds,), chosen.reason, *size, total, start
-    kind = {"AXES": axes, "PACKED": size.width == 0, "LOCAL": local, "WARPS": chosen.warps, "num_warps": chosen.warps}
+    kind: Any = {
+        "AXES": axes,
+        "PACKED": size.width == 0,
+        "LOCAL": local,
+        "WARPS": chosen.warps,
+        "num_warps": chosen.warps,
+    }
     if chosen.held:
         return Launch(farthest_held, *first, HELD=chosen.held, **kind, num_stages=1)
     return Launch(farthest_pruned, *first, stride, UNROLL=chosen.unroll, **kind, num_stages=1)
