@@ -102,6 +102,8 @@ def scaled_linear(
         checks.tensor("a", a)
         codes, a_scale, a_group = a, None, TENSOR
     _check_operands(codes, w.codes)
+    if (rotation := a.rotation if isinstance(a, Quantized) else None) != w.rotation:
+        raise ValueError(f"a must have the rotation of w, {w.rotation}, got {rotation}")
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
     if activation in GATED and w.shape[0] % 2:

@@ -10,7 +10,7 @@ from torch import Tensor
 from onepass.activation.constants import GATED
 from onepass.activation.reference import activate
 from onepass.quant.constants import FORMATS, STRIP
-from onepass.quant.reference import quantize, spread
+from onepass.quant.reference import measure_and_encode, spread
 
 
 def _operand(codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -47,4 +47,4 @@ def scaled_linear(
         z = z * gate.float()
     if residual is not None:
         z = z + residual.float()
-    return quantize(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)
+    return measure_and_encode(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)

@@ -1,7 +1,18 @@
 """The ops as modules. Pickles name this package, so the classes say that they live here."""
 
 from onepass.nn.layers import GELUTanh, LayerNorm, RMSNorm
+from onepass.nn.linear import QuantLinear
+from onepass.nn.mlp import QuantMLP
 from onepass.nn.pointnet import FeaturePropagation, SetAbstraction
 from onepass.nn.points import BallPool
 
-__all__ = ["BallPool", "FeaturePropagation", "GELUTanh", "LayerNorm", "RMSNorm", "SetAbstraction"]
+__all__ = [
+    "BallPool",
+    "FeaturePropagation",
+    "GELUTanh",
+    "LayerNorm",
+    "QuantLinear",
+    "QuantMLP",
+    "RMSNorm",
+    "SetAbstraction",
+]

@@ -25,6 +25,7 @@ class Form:
     gate: int
     codes: Format | None
     many_rows: bool  # too many to divide in 32 bits
+    rotation: int = 1  # of a result that becomes codes
 
 
 class Sharing(NamedTuple):
@@ -57,6 +58,16 @@ def summed(operands: Sequence[Sharing], gradients: Sequence[Tensor | None]) -> t
 def slots(summed: Sequence[int]) -> tuple[int, ...]:
     """For each of the three, its place among those that are summed, or -1."""
     return tuple(summed.index(which) if which in summed else -1 for which in range(3))
+
+
+def variants(norm: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """A backend's `rotated_norm` and `layer_norm_into`, from its `norm`."""
+
+    def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:
+        tensors, results = (input, weight, bias, None, None), (output, None, None, None)
+        norm(*tensors, 1, True, 0.0, eps, output.dtype, False, *results)(*tensors, *results)
+
+    return lambda *args: norm(*args[:11], *args[12:], rotation=args[11]), layer_norm_into
 
 
 def fill_empty(*tensors: Any) -> None:

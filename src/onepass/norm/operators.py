@@ -82,6 +82,13 @@ norm = Operator(
     Wired(_wire, grads=2, results=5),
     batches=True,
 )
+# For inference: the same, but the result is rotated before it becomes codes.
+rotated_norm = Operator(
+    "rotated_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? gate, int dims, bool centre,"
+    " float offset, float eps, ScalarType dtype, bool keep, int rotation) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    "onepass.norm",
+    lambda *args: _allocate(*args[:-1]),
+)
 _gradients = Shortcut(
     Operator(
         "norm_backward(Tensor grad, Tensor? total_grad, Tensor total, Tensor? weight, Tensor? bias, Tensor? gate,"

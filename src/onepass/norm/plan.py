@@ -46,9 +46,11 @@ class Load(NamedTuple):
     sums: int  # gradients that are added up over rows
 
 
-def forward(M: int, N: int, itemsize: int) -> Plan | None:
+def forward(M: int, N: int, itemsize: int, rotation: int = 1) -> Plan | None:
     """None for a row that is split. M has no say in the arithmetic, so a row's result cannot depend on its batch."""
     if held := held_rows(N, itemsize):
+        if held.block < rotation:  # a piece must hold whole groups
+            held = cut_rows(N, rotation * itemsize // 16, 16 // itemsize)
         tile = ForwardTile(**asdict(held), spares_cache=M * N * itemsize <= _CACHED_RESULT)
         return Plan(tile, "each row is read once and held in registers")
     if N * itemsize > _LONGEST_STREAMED:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from onepass.norm.constants import SHRINK_32, SHRINK_64
 from onepass.quant.constants import ROW
-from onepass.quant.reference import quantize
+from onepass.quant.reference import measure_and_encode
 from onepass.runtime.layout import compute_type
 
 
@@ -53,7 +53,7 @@ def _weighted(values: Tensor, weight: Tensor | None, offset: float, dims: int) -
 
 def norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, dims: int,
-    centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool,
+    centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool, rotation: int = 1,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     total = scale = None
     if residual is not None:
@@ -63,8 +63,11 @@ def norm(
     if bias is not None:
         y = y + aligned(bias, y, dims)
     if dtype.itemsize == 1:
-        y, scale = quantize(y.detach(), dtype, ROW)
+        y, scale = measure_and_encode(y.detach(), dtype, ROW, rotation)
     return y.to(dtype), total, stats if keep else None, scale
+
+
+rotated_norm = norm
 
 
 def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import FORMATS, LEAST_SCALE
-from onepass.quant.cpu_math import decode, encode_run, largest_magnitude, scale_at, scale_for
+from onepass.quant.constants import FORMATS, LEAST_SCALE, ROW
+from onepass.quant.cpu_math import decode, encode_row, encode_run, largest_magnitude, rotate, scale_at, scale_for
 from onepass.quant.matrix import as_matrix
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import SEGMENT, like, narrow, row, segment, widen
+from onepass.runtime.cpu_rows import release, workspace
 from onepass.runtime.cpu_threads import spread
 
 
@@ -77,6 +78,36 @@ def quant_decode(
                 target[i] = narrow(decode(source[i], mantissa, bias) * factor, y)
 
 
+@kernel
+def quant_rotate_and_encode(
+    begin: int, end: int, x: Any, scale_at: int, codes_at: int, N: int, stride: int, rotation: int, numbers: Any
+) -> None:
+    memory, (values,) = workspace(np.float32(0), N, (True,))
+    for m in range(begin, end):
+        source = row(x, m, stride, N)
+        for i in range(N):
+            values[i] = widen(source[i])
+        rotate(values, rotation)
+        encode_row(values, codes_at + m * N, scale_at + 4 * m, numbers)
+    release(memory)
+
+
+@kernel
+def quant_rotate(begin: int, end: int, values: Any, size: int) -> None:
+    rotate(row(values, begin, size, (end - begin) * size), size)
+
+
+def _rotated(values: Tensor, size: int) -> Tensor:
+    """In place."""
+    spread(quant_rotate, values.numel() // size, 8 * size, array(values), size)
+    return values
+
+
+def _to_encode(input: Tensor, rotation: int) -> Tensor:
+    """Scales that are not by row are rare beside a rotation, and take it in a pass of its own."""
+    return input if rotation == 1 else _rotated(layout.dense_like(input, torch.float32).copy_(input.detach()), rotation)
+
+
 def _convert(
     loop: Any, values: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], result: Tensor
 ) -> None:
@@ -87,11 +118,17 @@ def _convert(
         spread(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), *arrays, *sizes)
 
 
-def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Tensor, scale: Tensor) -> None:
+def measure_and_encode(
+    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor, scale: Tensor
+) -> None:
     if input.numel() == 0:
         scale.fill_(LEAST_SCALE)
         return
-    x, M, N, stride = as_matrix(input, group)
+    if rotation > 1 and tuple(group) == ROW:
+        (x, M, N, stride), targets = as_matrix(input, group), (scale.data_ptr(), codes.data_ptr())
+        spread(quant_rotate_and_encode, M, 10 * N, array(x), *targets, N, stride, rotation, FORMATS[dtype].numbers)
+        return
+    x, M, N, stride = as_matrix(_to_encode(input, rotation), group)
     if group[0]:
         rows, cols = group[0], group[1] or N
         sizes = M, N, stride, rows, cols, *FORMATS[dtype].numbers
@@ -100,12 +137,19 @@ def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Ten
     maxima = np.empty(M * layout.cdiv(N, SEGMENT), np.int32)
     spread(quant_segment_maxima, len(maxima), min(N, SEGMENT), array(x), maxima, N, stride)
     spread(quant_scales, 1, 1, maxima, array(scale), FORMATS[dtype].largest)
-    encode(x, scale, dtype, group, codes)
+    encode_values(x, scale, dtype, group, 1, codes)
 
 
-def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Tensor) -> None:
-    _convert(quant_encode, input, scale, dtype, group, codes)
+def encode_values(
+    input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor
+) -> None:
+    _convert(quant_encode, _to_encode(input, rotation), scale, dtype, group, codes)
 
 
-def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], output: Tensor) -> None:
-    _convert(quant_decode, codes, scale, codes.dtype, group, output)
+def decode_codes(
+    codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, output: Tensor
+) -> None:
+    wide = output if rotation == 1 else output.to(layout.compute_type(output.dtype))
+    _convert(quant_decode, codes, scale, codes.dtype, group, wide)
+    if rotation > 1:
+        output.copy_(_rotated(wide, rotation))

@@ -13,8 +13,10 @@ from onepass.runtime.cpu_math import (
     float_of,
     i32,
     inline,
+    like,
     outline,
     round_to_small_float,
+    row,
     small_float_value,
     widen,
 )
@@ -68,6 +70,27 @@ def decode(code: Any, mantissa: Any, bias: Any) -> Any:
 def encode_run(source: Any, scale: Any, target: Any, largest: float, mantissa: int, bias: int) -> None:
     for i in range(len(source)):
         target[i] = _encode(f32(widen(source[i])) / scale, target, largest, mantissa, bias)
+
+
+@outline
+def rotate(values: Any, size: int) -> None:
+    """The rotation of `constants.py`, in place."""
+    for start in range(0, len(values) if size > 1 else 0, 4):
+        _rotate_fours(row(values, start, 1, 4), 1)
+    stride = 4
+    while stride < size:
+        for start in range(0, len(values), 4 * stride):
+            _rotate_fours(row(values, start, 1, 4 * stride), stride)
+        stride *= 4
+
+
+@inline
+def _rotate_fours(values: Any, stride: int) -> None:
+    a, b = row(values, 0, stride, stride), row(values, 1, stride, stride)
+    c, d = row(values, 2, stride, stride), row(values, 3, stride, stride)
+    for i in range(stride):
+        half = ((a[i] + b[i]) + (c[i] + d[i])) * like(0.5, a[i])
+        a[i], b[i], c[i], d[i] = half - a[i], half - b[i], half - c[i], half - d[i]
 
 
 @outline

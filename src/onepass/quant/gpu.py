@@ -10,7 +10,7 @@ from torch import Tensor
 
 from onepass.quant import gpu_math, plan
 from onepass.quant.constants import FORMATS, LEAST_SCALE
-from onepass.quant.gpu_math import decode, largest_magnitude, quotient, scale_for
+from onepass.quant.gpu_math import decode, largest_magnitude, quotient, rotate, scale_for
 from onepass.quant.matrix import as_matrix
 from onepass.runtime import device, layout, tiling
 from onepass.runtime.gpu_math import aligned, begin, max_nan, tile
@@ -38,15 +38,19 @@ def _read_scales(scales: tl.tensor, live: tl.tensor, GROUP_ROWS: tl.constexpr) -
 def _encode_tile(
     x: tl.tensor, scales: tl.tensor, codes: tl.tensor, rows: tl.tensor, live: tl.tensor, mask: tl.tensor,
     GROUP_ROWS: tl.constexpr, MEASURE: tl.constexpr, FORMAT: tl.constexpr, NATIVE: tl.constexpr,
+    ROTATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    values = (tl.load(x) if mask is None else tl.load(x, mask, 0.0)).to(tl.float32)
+    values = rotate((tl.load(x) if mask is None else tl.load(x, mask, 0.0)).to(tl.float32), ROTATION)
     if MEASURE:
         amax = largest_magnitude(values, 1)
         measured = scale_for(largest_magnitude(amax, 0) if GROUP_ROWS > 1 else amax, FORMAT)
         scale = measured if GROUP_ROWS > 1 else measured[:, None]
     else:
         scale = _read_scales(scales, live, GROUP_ROWS)
-    tl.store(codes, gpu_math.encode(quotient(values, scale, MEASURE), FORMAT, NATIVE, MEASURE), mask)
+    if MEASURE and ROTATION > 1:  # rotated values are rounded already, so an exact quotient would add nothing
+        tl.store(codes, gpu_math.encode_scaled(values, scale, FORMAT, NATIVE), mask)
+    else:
+        tl.store(codes, gpu_math.encode(quotient(values, scale, MEASURE), FORMAT, NATIVE, MEASURE), mask)
     if MEASURE:
         tl.store(scales, measured, live & (rows % GROUP_ROWS == 0))
 
@@ -55,7 +59,7 @@ def _encode_tile(
 def quant_encode(
     x: tl.tensor, scale: tl.tensor, codes: tl.tensor, M: tl.tensor, N: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP_ROWS: tl.constexpr, GROUP_COLS: tl.constexpr,
-    FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURE: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, ROTATION: tl.constexpr, MEASURE: tl.constexpr,
 ) -> None:  # fmt: skip
     """With MEASURE a tile holds whole groups, and writes their scales; otherwise it reads them."""
     begin()
@@ -64,24 +68,27 @@ def quant_encode(
     x, codes, live = x + rows[:, None] * aligned(stride, ALIGN) + cols, codes + rows[:, None] * N + cols, rows < M
     scales = _scales_of_tile(scale, rows, N, GROUP_ROWS, GROUP_COLS)
     if whole:
-        _encode_tile(x, scales, codes, rows, live, None, GROUP_ROWS, MEASURE, FORMAT, NATIVE)
+        _encode_tile(x, scales, codes, rows, live, None, GROUP_ROWS, MEASURE, FORMAT, NATIVE, ROTATION)
     else:
-        _encode_tile(x, scales, codes, rows, live, live[:, None] & (cols < N), GROUP_ROWS, MEASURE, FORMAT, NATIVE)
+        _encode_tile(
+            x, scales, codes, rows, live, live[:, None] & (cols < N), GROUP_ROWS, MEASURE, FORMAT, NATIVE, ROTATION
+        )
 
 
 @triton.jit
 def _decode_tile(
-    codes: tl.tensor, scale: tl.tensor, y: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr
-) -> None:
+    codes: tl.tensor, scale: tl.tensor, y: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:  # fmt: skip
     values = decode(tl.load(codes, mask), FORMAT, NATIVE).to(tl.float32)
-    tl.store(y, (values.to(tl.float64) if y.dtype.element_ty == tl.float64 else values) * scale, mask)
+    tl.store(y, rotate((values.to(tl.float64) if y.dtype.element_ty == tl.float64 else values) * scale, ROTATION), mask)
 
 
 @triton.jit
 def quant_decode(
     codes: tl.tensor, scale: tl.tensor, y: tl.tensor, M: tl.tensor, N: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP_ROWS: tl.constexpr, GROUP_COLS: tl.constexpr,
-    FORMAT: tl.constexpr, NATIVE: tl.constexpr,
+    FORMAT: tl.constexpr, NATIVE: tl.constexpr, ROTATION: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
     N = aligned(N, ALIGN)
@@ -89,15 +96,15 @@ def quant_decode(
     codes, y, live = codes + rows[:, None] * aligned(stride, ALIGN) + cols, y + rows[:, None] * N + cols, rows < M
     scales = _read_scales(_scales_of_tile(scale, rows, N, GROUP_ROWS, GROUP_COLS), live, GROUP_ROWS)
     if whole:
-        _decode_tile(codes, scales, y, None, FORMAT, NATIVE)
+        _decode_tile(codes, scales, y, None, FORMAT, NATIVE, ROTATION)
     else:
-        _decode_tile(codes, scales, y, live[:, None] & (cols < N), FORMAT, NATIVE)
+        _decode_tile(codes, scales, y, live[:, None] & (cols < N), FORMAT, NATIVE, ROTATION)
 
 
 @triton.jit
 def quant_tile_maxima(
     x: tl.tensor, maxima: tl.tensor, M: tl.tensor, N: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, ROTATION: tl.constexpr,
 ) -> None:  # fmt: skip
     begin()
     # Backwards: the end of the input is what its producer left in the cache, and the start is what is read next.
@@ -108,7 +115,7 @@ def quant_tile_maxima(
         values = tl.load(x)
     else:
         values = tl.load(x, (rows < M)[:, None] & (cols < aligned(N, ALIGN)), 0.0)
-    tl.store(maxima + index, largest_magnitude(largest_magnitude(values.to(tl.float32), 1), 0))
+    tl.store(maxima + index, largest_magnitude(largest_magnitude(rotate(values.to(tl.float32), ROTATION), 1), 0))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -138,42 +145,51 @@ def _converting(
 
 
 @prepared
-def _decoding(index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int) -> Launch:
-    return _converting(False, plan.convert(M, N, group, device.facts(index)), index, dtype, group, M, N, stride)
+def _decoding(
+    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int, rotation: int
+) -> Launch:
+    return _converting(
+        False, plan.convert(M, N, group, device.facts(index)), index, dtype, group, M, N, stride, ROTATION=rotation
+    )
 
 
 @prepared
-def _encoding(index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int) -> Launch:
+def _encoding(
+    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int, rotation: int
+) -> Launch:
     tiles = plan.convert(M, N, group, device.facts(index))
-    return _converting(True, tiles, index, dtype, group, M, N, stride, MEASURE=False)
+    return _converting(True, tiles, index, dtype, group, M, N, stride, ROTATION=rotation, MEASURE=False)
 
 
 @prepared
 def _measuring(
-    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int
+    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int, rotation: int
 ) -> tuple[Launch, ...]:
     """One launch that does everything, or three: partial maxima, scales, codes."""
     gpu = device.facts(index)
     if tiles := plan.measure_and_encode(N, group, gpu):
-        return (_converting(True, tiles, index, dtype, group, M, N, stride, MEASURE=True),)
+        return (_converting(True, tiles, index, dtype, group, M, N, stride, ROTATION=rotation, MEASURE=True),)
     tiles = plan.measure(M, N, group[0] == 1, gpu)
     programs, scales, align = tiles.programs(M, N), M if group[0] else 1, tiling.row_alignment(M, N, stride)
     return (
-        Launch(quant_tile_maxima, index, (programs,), tiles.reason, M, N, stride, **tiles.constants, ALIGN=align),
+        Launch(quant_tile_maxima, index, (programs,), tiles.reason, M, N, stride, **tiles.constants, ALIGN=align,
+               ROTATION=rotation),
         Launch(
             quant_scales, index, (scales,), "one program for each scale", programs // scales,
             BLOCK=4096, FORMAT=FORMATS[dtype], num_warps=8,
         ),
-        _encoding(index, dtype, group, M, N, stride),
+        _encoding(index, dtype, group, M, N, stride, rotation),
     )  # fmt: skip
 
 
-def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Tensor, scale: Tensor) -> None:
+def measure_and_encode(
+    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor, scale: Tensor
+) -> None:
     if input.numel() == 0:
         scale.fill_(LEAST_SCALE)
         return
     x, M, N, stride = as_matrix(input, group)
-    *measuring, encoding = _measuring(x.get_device(), dtype, tuple(group), M, N, stride)
+    *measuring, encoding = _measuring(x.get_device(), dtype, tuple(group), M, N, stride, rotation)
     if measuring:
         maxima = scale.new_empty(measuring[0].grid[0])
         measuring[0](x, maxima)
@@ -181,13 +197,17 @@ def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Ten
     encoding(x, scale, codes)
 
 
-def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], codes: Tensor) -> None:
+def encode_values(
+    input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor
+) -> None:
     if input.numel():
         x, M, N, stride = as_matrix(input, group)
-        _encoding(x.get_device(), dtype, tuple(group), M, N, stride)(x, layout.packed(scale), codes)
+        _encoding(x.get_device(), dtype, tuple(group), M, N, stride, rotation)(x, layout.packed(scale), codes)
 
 
-def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], output: Tensor) -> None:
+def decode_codes(
+    codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, output: Tensor
+) -> None:
     if codes.numel():
         x, M, N, stride = as_matrix(codes, group)
-        _decoding(x.get_device(), x.dtype, tuple(group), M, N, stride)(x, layout.packed(scale), output)
+        _decoding(x.get_device(), x.dtype, tuple(group), M, N, stride, rotation)(x, layout.packed(scale), output)

@@ -11,6 +11,17 @@ _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(cons
 
 
 @triton.jit
+def rotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The rotation of `constants.py`, of a tile whose rows hold whole groups."""
+    if SIZE == 1:
+        return x
+    else:
+        fours = tl.reshape(rotate(x, SIZE // 4), (x.shape[0] * x.shape[1] // SIZE, 4, SIZE // 4))
+        half = tl.broadcast_to(constant(0.5, x), fours.shape)
+        return tl.reshape(tl.fma(tl.broadcast_to(tl.sum(fours, 1, keep_dims=True), fours.shape), half, -fours), x.shape)
+
+
+@triton.jit
 def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """NaN if any value is, whereas `tl.max` drops NaN."""
     return tl.reduce(tl.abs(x), AXIS, max_nan)

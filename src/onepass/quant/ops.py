@@ -5,51 +5,69 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import CODE_TYPES, Per, group_of, scale_shape
+from onepass.quant.constants import CODE_TYPES, Per, check_rotation, group_of, scale_shape
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.layout import dense_like
-from onepass.runtime.operator import Operator
+from onepass.runtime.operator import Operator, define_alias
 
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def _allocate_measured(input: Tensor, dtype: torch.dtype, group: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _allocate_measured(input: Tensor, dtype: torch.dtype, group: Sequence[int], *_: int) -> tuple[Tensor, Tensor]:
     return dense_like(input, dtype), input.new_empty(scale_shape(input.shape, group), dtype=torch.float32)
 
 
-def _allocate_converted(values: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int]) -> Tensor:
+def _allocate_converted(values: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], *_: int) -> Tensor:
     return dense_like(values, dtype)
 
 
+# A rotation of 1 is none.
 _quantize = Operator(
-    "quantize(Tensor input, ScalarType dtype, int[2] group) -> (Tensor, Tensor)", "onepass.quant", _allocate_measured
+    "measure_and_encode(Tensor input, ScalarType dtype, int[2] group, int rotation) -> (Tensor, Tensor)",
+    "onepass.quant",
+    _allocate_measured,
 )
 _encode = Operator(
-    "encode(Tensor input, Tensor scale, ScalarType dtype, int[2] group) -> Tensor", "onepass.quant", _allocate_converted
-)
-_dequantize = Operator(
-    "dequantize(Tensor codes, Tensor scale, ScalarType dtype, int[2] group) -> Tensor",
+    "encode_values(Tensor input, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
     "onepass.quant",
     _allocate_converted,
 )
+_dequantize = Operator(
+    "decode_codes(Tensor codes, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
+    "onepass.quant",
+    _allocate_converted,
+)
+for _schema, _operator in {
+    "quantize(Tensor input, ScalarType dtype, int[2] group) -> (Tensor, Tensor)": _quantize,
+    "encode(Tensor input, Tensor scale, ScalarType dtype, int[2] group) -> Tensor": _encode,
+    "dequantize(Tensor codes, Tensor scale, ScalarType dtype, int[2] group) -> Tensor": _dequantize,
+}.items():
+    define_alias(_schema, lambda *args, operator=_operator: operator.overload(*args, 1))
 
 
 def quantize(
-    input: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, per: Per = "row", scale: Tensor | float | None = None
+    input: Tensor,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    per: Per = "row",
+    scale: Tensor | float | None = None,
+    *,
+    rotation: int | None = None,
 ) -> Quantized:
     """Round `input / scale` to the nearest code of `dtype`, saturating. Not differentiable.
 
     With no `scale`, each group's largest magnitude maps to the largest code. A given one is a float32 tensor of the
-    shape that `per` implies, or one positive number for every group.
+    shape that `per` implies, or one positive number for every group. A `rotation` of 4, 16, 64 or 256 first spreads
+    each outlier over that many neighbours, by a Hadamard matrix; two operands with the same one keep their product.
     """
     checks.tensor("input", input)
     checks.dtype("dtype", dtype, CODE_TYPES)
     group = group_of(per)
     per, shape = per if isinstance(per, str) else group, scale_shape(input.shape, group)
+    check_rotation("rotation", rotation, input.shape, group)
     if scale is None:
-        codes, measured = _quantize(input, dtype, group)
-        return unchecked(codes, measured, per, input.dtype)
+        codes, measured = _quantize(input, dtype, group, rotation or 1)
+        return unchecked(codes, measured, per, input.dtype, rotation)
     if isinstance(scale, Tensor):
         checks.companion("scale", scale, (torch.float32,), shape, "input", input)
         scale = scale.detach() if scale.requires_grad else scale
@@ -57,12 +75,12 @@ def quantize(
         scale = input.new_full(shape, scale, dtype=torch.float32)
     else:
         raise ValueError(f"scale must be a positive number in float32's normal range, got {scale}")
-    return unchecked(_encode(input, scale, dtype, group), scale, per, input.dtype)
+    return unchecked(_encode(input, scale, dtype, group, rotation or 1), scale, per, input.dtype, rotation)
 
 
 def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:
-    """`q.codes * q.scale` as `dtype`, which defaults to `q.dtype`. Not differentiable."""
+    """`q.codes * q.scale` as `dtype`, which defaults to `q.dtype`, and rotated back. Not differentiable."""
     group = checked_group("q", q)
     dtype = q.dtype if dtype is None else dtype
     checks.dtype("dtype", dtype, checks.FLOATS)
-    return _dequantize(q.codes, q.scale, dtype, group)
+    return _dequantize(q.codes, q.scale, dtype, group, q.rotation or 1)

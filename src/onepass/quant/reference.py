@@ -30,19 +30,29 @@ def _largest_magnitudes(x: Tensor, group: Sequence[int]) -> Tensor:
     return padded.reshape(shape[0], group[0], shape[1], group[1]).amax((1, 3))
 
 
-def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int]) -> tuple[Tensor, Tensor]:
-    amax = _largest_magnitudes(input.float(), group)
+def rotate(x: Tensor, size: int) -> Tensor:
+    for stride in (1, 4, 16, 64)[: size.bit_length() // 2]:
+        fours = x.unflatten(-1, (x.shape[-1] // (4 * stride), 4, stride))
+        x = (fours.sum(-2, keepdim=True) / 2 - fours).flatten(-3)
+    return x
+
+
+def measure_and_encode(
+    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1
+) -> tuple[Tensor, Tensor]:
+    input = rotate(input.float(), rotation)
+    amax = _largest_magnitudes(input, group)
     # A tensor divisor, because on a GPU PyTorch divides by a Python number by multiplying with its reciprocal.
     scale = (amax / torch.full_like(amax, FORMATS[dtype].largest)).clamp(min=LEAST_SCALE)
     scale = torch.where(amax.isfinite(), scale, torch.nan)
-    return encode(input, scale, dtype, group), scale
+    return encode_values(input, scale, dtype, group), scale
 
 
-def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int]) -> Tensor:
+def encode_values(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> Tensor:
     largest = FORMATS[dtype].largest
-    x = (input.float() / spread(scale, input.shape, group)).clamp(-largest, largest)
+    x = (rotate(input.float(), rotation) / spread(scale, input.shape, group)).clamp(-largest, largest)
     return (x.round().nan_to_num(0.0) if dtype == torch.int8 else torch.where(x.isnan(), torch.nan, x)).to(dtype)
 
 
-def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int]) -> Tensor:
-    return (codes.to(compute_type(dtype)) * spread(scale, codes.shape, group)).to(dtype)
+def decode_codes(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int) -> Tensor:
+    return rotate(codes.to(compute_type(dtype)) * spread(scale, codes.shape, group), rotation).to(dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onepass.norm.cpu.rows import NO_OFFSET, PIECE, extents, is_usual, refresh, shrink_factor
-from onepass.quant.cpu_math import encode_row
+from onepass.quant.cpu_math import encode_row, rotate
 from onepass.runtime.cpu_compile import kernel
 from onepass.runtime.cpu_lanes import LANES, fused, load, peek, prefetch, splat, store, total
 from onepass.runtime.cpu_math import inline, like, outline, widen
@@ -104,7 +104,7 @@ def norm_forward(
     begin: int, end: int, at: Any, models: Any, places: Any, N: int, centred: bool, eps: float, offset: float,
     codes: Any,
 ) -> None:  # fmt: skip
-    """`codes` is None, or the numbers of a format."""
+    """`codes` is None, or the numbers of a format and the size of a rotation."""
     x_at, weight_at, bias_at, residual_at, gate_at, y_at, total_at, stats_at, scale_at = at
     wanted = weight_at != 0, bias_at != 0, gate_at != 0, residual_at != 0 or codes is not None
     memory, (weight, bias, gate, work) = workspace(widen(models[0]), N, wanted)
@@ -127,6 +127,7 @@ def norm_forward(
         else:
             _normalise(m, stop, models, rows, stride, target_stride, N, weight, bias, centred, eps, np.bool_(False))
         if codes is not None:
-            encode_row(work, y_at + m * N, scale_at + 4 * m, codes)
+            rotate(work, codes[1])
+            encode_row(work, y_at + m * N, scale_at + 4 * m, codes[0])
         m = stop
     release(memory)

@@ -35,11 +35,12 @@ def _places(tensors: Sequence[Tensor | None], M: int, N: int) -> tuple[tuple[int
 def norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, dims: int,
     centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool, *results: Tensor | None,
+    rotation: int = 1,
 ) -> Fill:  # fmt: skip
     if input.numel() == 0:
         return form.fill_empty
     (M, N), tensors = form.sizes(input, dims), (input, weight, bias, residual, gate)
-    codes, places = FORMATS[dtype].numbers if dtype in FORMATS else None, _places(tensors, M, N)
+    codes, places = (FORMATS[dtype].numbers, rotation) if dtype in FORMATS else None, _places(tensors, M, N)
     written = layout.compute_type(input.dtype) if codes else dtype
     models = MODELS[(input if residual is None else residual).dtype], MODELS[written]
     fixed = models, places, N, centre, eps, offset or -0.0, codes
@@ -47,9 +48,7 @@ def norm(
     return layout.reading_rows(expect_writes(fill, results), tensors, N)
 
 
-def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:
-    tensors = input, weight, bias, None, None
-    norm(*tensors, 1, True, 0.0, eps, output.dtype, False, output, None, None, None)(*tensors, output, None, None, None)
+rotated_norm, layer_norm_into = form.variants(norm)
 
 
 def norm_backward(

@@ -12,7 +12,7 @@ from onepass.norm.gpu import backward
 from onepass.norm.gpu.forward import norm_forward
 from onepass.norm.gpu.split import norm_split
 from onepass.quant.constants import FORMATS, ROW, Format
-from onepass.quant.gpu import quantize
+from onepass.quant.gpu import measure_and_encode
 from onepass.quant.plan import native_encode
 from onepass.runtime import device, layout
 from onepass.runtime.launch import Launch, prepared
@@ -39,7 +39,7 @@ def _forward(
 ) -> tuple[Launch, ...]:  # fmt: skip
     gpu, align = device.facts(index), layout.alignment(N, *strides)
     scalars = M, N, 1 / N, eps, offset, strides, *(_divisor(share, F) for share in shares)
-    if chosen := plan.forward(M, N, itemsize):
+    if chosen := plan.forward(M, N, itemsize, F.rotation):
         tile, grid = chosen.tile, (layout.cdiv(M, chosen.tile.rows),)
         options = {
             "F": F,
@@ -50,14 +50,19 @@ def _forward(
         }
         return (Launch(norm_forward, index, grid, chosen.reason, *scalars, **options),)
     segments, reason = M * layout.cdiv(N, plan.SEGMENT), "the row is too long for one program"
-    options = {"F": replace(F, codes=None), "SEGMENT": plan.SEGMENT, "ALIGN": align, "num_warps": 256 // gpu.warp}
+    options = {
+        "F": replace(F, codes=None, rotation=1),
+        "SEGMENT": plan.SEGMENT,
+        "ALIGN": align,
+        "num_warps": 256 // gpu.warp,
+    }
     return tuple(
         Launch(norm_split, index, (programs,), reason, *scalars, **options, STEP=step)
         for step, programs in (("measure", segments), ("combine", M), ("normalise", segments))
     )
 
 
-def _in_segments(steps: Sequence[Fill], M: int, N: int) -> Fill:
+def _in_segments(steps: Sequence[Fill], M: int, N: int, rotation: int) -> Fill:
     def fill(*tensors: Tensor) -> None:
         *inputs, y, total, stats, scale = tensors
         wide = layout.compute_type(inputs[0].dtype)
@@ -66,7 +71,7 @@ def _in_segments(steps: Sequence[Fill], M: int, N: int) -> Fill:
         for step in steps:
             step(*inputs, values, total, stats, None, parts)
         if scale is not None:
-            quantize(values, y.dtype, ROW, y, scale)
+            measure_and_encode(values, y.dtype, ROW, rotation, y, scale)
 
     return fill
 
@@ -74,6 +79,7 @@ def _in_segments(steps: Sequence[Fill], M: int, N: int) -> Fill:
 def norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, dims: int,
     centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool, *results: Tensor | None,
+    rotation: int = 1,
 ) -> Fill:  # fmt: skip
     if input.numel() == 0:
         return form.fill_empty
@@ -81,14 +87,12 @@ def norm(
     shares = tuple(form.sharing(operand, M, N) for operand in (weight, bias, gate))
     F, strides = _form(centre, offset, shares, FORMATS.get(dtype), M), tuple(layout.row_strides(tensors, N))
     itemsize = max(tensor.element_size() for tensor in (input, *results[:2]) if tensor is not None)
-    launches = _forward(input.get_device(), itemsize, F, M, N, eps, offset, strides, shares)
+    launches = _forward(input.get_device(), itemsize, replace(F, rotation=rotation), M, N, eps, offset, strides, shares)
     steps = [launch.for_one_signature() for launch in launches]
-    return layout.reading_rows(steps[0] if len(steps) == 1 else _in_segments(steps, M, N), tensors, N)
+    return layout.reading_rows(steps[0] if len(steps) == 1 else _in_segments(steps, M, N, rotation), tensors, N)
 
 
-def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:
-    tensors = input, weight, bias, None, None
-    norm(*tensors, 1, True, 0.0, eps, output.dtype, False)(*tensors, output, None, None, None)
+rotated_norm, layer_norm_into = form.variants(norm)
 
 
 @prepared

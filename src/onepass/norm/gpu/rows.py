@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from onepass.norm import constants, form
-from onepass.quant.gpu_math import encode_scaled
+from onepass.quant.gpu_math import encode_scaled, rotate
 from onepass.runtime.gpu_math import aligned, constant, divide, widen
 from onepass.runtime.gpu_rows import read, row_sums, trimmed, write
 
@@ -201,7 +201,7 @@ def results(pieces: tl.tuple, where: tl.tuple, moments: tl.tuple, o: Operands, n
             y *= weights(o.weight + o.at.weight, where[i], n.offset, F)
         elif o.bias is not None:
             y += read(o.bias + o.at.bias, where[i])
-        found += (y,)
+        found += (y if F.rotation == 1 else rotate(y.to(tl.float32), F.rotation),)
     return found
 
 

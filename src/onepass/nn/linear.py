@@ -1,0 +1,216 @@
+"""The 8-bit linear layer, and the low-rank adapters that ride on it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from onepass.gemm import scaled_linear
+from onepass.quant import Quantized, dequantize, quantize
+from onepass.quant.constants import CODE_TYPES, ROTATIONS, Per, group_of
+from onepass.quant.quantized import checked_group, unchecked
+from onepass.runtime import checks
+from onepass.runtime.operator import wants_grad
+
+
+def weight_of(layer: Any) -> Tensor | None:
+    """The (N, K) weight of an `nn.Linear` or of transformers' `Conv1D`, which stores it transposed."""
+    if isinstance(layer, torch.nn.Linear):
+        return layer.weight
+    return layer.weight.T if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf") else None
+
+
+def usual_rotation(K: int, per: Per = "row") -> int | None:
+    """The largest group that K allows, since it spreads an outlier the thinnest."""
+    widest = group_of(per)[1] or K
+    return next((size for size in reversed(ROTATIONS) if K % size == 0 and size <= widest), None)
+
+
+class Adapter(Module):
+    """Adds `input @ down.T @ up.T * scaling * strength`."""
+
+    def __init__(self, down: Tensor, up: Tensor, scaling: float = 1.0, strength: float = 1.0) -> None:
+        super().__init__()
+        self.down, self.up, self.scaling, self.strength = Parameter(down), Parameter(up), scaling, strength
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The gradient is that of the product with the dequantised weight, as if the input were not rounded."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, bias: Tensor | None, update: Tensor | None, codes: Tensor, scale: Tensor, layer: Any
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scale)
+        ctx.per, ctx.rotation = layer.per, layer.rotation
+        return layer._product(input, residual=update)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (codes, scale), needs = ctx.saved_tensors, ctx.needs_input_grad
+        d_input = grad @ dequantize(unchecked(codes, scale, ctx.per, grad.dtype, ctx.rotation)) if needs[0] else None
+        d_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None
+        return d_input, d_bias, grad if needs[2] else None, None, None, None
+
+
+class QuantLinear(Module):
+    """`linear`, an `nn.Linear` or transformers' `Conv1D`, with its weight as 8-bit `codes` and a float32 `scale`.
+
+    `inputs` is "row" to quantise each token under a scale of its own, a positive number to use that scale for all, or
+    None to leave them in 16 bits. By default INT8 is rotated, wherever inputs are quantised by row.
+    """
+
+    __module__ = "onepass.nn"
+    codes: Tensor
+    scale: Tensor
+    input_scale: Tensor | None
+    adapters: Any
+    _joint: Any = None  # see `fused.join`
+
+    def __init__(
+        self, linear: Module, dtype: torch.dtype = torch.float8_e4m3fn, *, per: Per = "row",
+        inputs: str | float | Tensor | None = "row", rotation: int | str | None = "auto",
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if (weight := weight_of(linear)) is None:
+            raise TypeError(f"linear must be an nn.Linear or transformers' Conv1D, got {type(linear).__name__}")
+        checks.dtype("dtype", dtype, CODE_TYPES)
+        if rotation == "auto":
+            rotation = usual_rotation(weight.shape[1], per) if dtype == torch.int8 and _by_row(inputs) else None
+        self._hold(quantize(weight.detach(), dtype, per, rotation=rotation), linear.bias, inputs)  # type: ignore[arg-type]
+        self.train(linear.training)
+
+    @classmethod
+    def from_quantized(
+        cls, weight: Quantized, bias: Tensor | None = None, *, inputs: str | float | Tensor | None = "row"
+    ) -> Self:
+        """A layer around codes that already exist. Nothing is copied, unless they are not contiguous."""
+        layer = cls.__new__(cls)
+        Module.__init__(layer)
+        layer._hold(weight, bias, inputs)
+        return layer
+
+    def _hold(self, weight: Quantized, bias: Any, inputs: Any) -> None:
+        checked_group("weight", weight)
+        if weight.codes.dim() != 2:
+            raise checks.ShapeError(f"weight must have shape (N, K), got {tuple(weight.shape)}")
+        if bias is not None:
+            checks.companion("bias", bias, checks.FLOATS, weight.shape[:1], "weight", weight.codes)
+        if inputs is None and weight.rotation:
+            raise ValueError(f"rotation must be None when inputs are left in 16 bits, got {weight.rotation}")
+        self.out_features, self.in_features = weight.shape
+        self.per, self.rotation, self._dtype = weight.per, weight.rotation, weight.dtype
+        self.register_buffer("codes", weight.codes.contiguous())
+        self.register_buffer("scale", weight.scale.contiguous())
+        self.register_buffer("input_scale", _stored_scale(inputs, weight.device))
+        self.inputs = inputs if self.input_scale is None else "stored"
+        self.bias = bias if bias is None or isinstance(bias, Parameter) else Parameter(bias, requires_grad=False)
+        self.adapters = torch.nn.ModuleDict()
+
+    @property
+    def weight(self) -> Quantized:
+        return unchecked(self.codes, self.scale, self.per, self._dtype, self.rotation)
+
+    def _encoded(self, input: Tensor | Quantized) -> Tensor | Quantized:
+        if isinstance(input, Quantized):
+            return input
+        if self.inputs is None:
+            return input if input.dtype.itemsize == 2 else input.bfloat16()
+        # e5m2 is for weights that need its range. Inputs have scales of their own, and do better with e4m3fn.
+        dtype = torch.int8 if self.codes.dtype == torch.int8 else torch.float8_e4m3fn
+        per = "row" if self.input_scale is None else "tensor"
+        return quantize(input, dtype, per, self.input_scale, rotation=self.rotation)
+
+    def _product(self, input: Tensor | Quantized, out_dtype: torch.dtype | None = None, **epilogue: Any) -> Any:
+        """With `scaled_linear`'s epilogue, but no adapters and no gradient."""
+        dtype = out_dtype or result_type(input)
+        return scaled_linear(self._encoded(input), self.weight, self.bias, out_dtype=dtype, **epilogue)
+
+    def _update(self, input: Tensor | Quantized) -> Tensor | None:
+        adapters = [adapter for adapter in self.adapters.values() if adapter.strength]
+        if not adapters:
+            return None
+        dtype = result_type(input)
+        x = (dequantize(input) if isinstance(input, Quantized) else input).to(dtype)
+        rows, lows = x.reshape(-1, self.in_features), []
+        for adapter in adapters:
+            down, factor = adapter.down.to(dtype).T, adapter.scaling * adapter.strength
+            lows.append(torch.addmm(down[0], rows, down, beta=0, alpha=factor))
+        up = torch.cat([adapter.up for adapter in adapters], 1) if adapters[1:] else adapters[0].up
+        return ((torch.cat(lows, 1) if lows[1:] else lows[0]) @ up.to(dtype).T).view(*x.shape[:-1], self.out_features)
+
+    def forward(self, input: Tensor | Quantized) -> Tensor:
+        """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
+        if not isinstance(input, Quantized):
+            checks.tensor("input", input)
+        if input.shape[-1:] != (self.in_features,):
+            raise checks.ShapeError(f"input must have shape (..., {self.in_features}), got {tuple(input.shape)}")
+        update = self._update(input)
+        if wants_grad(input if isinstance(input, Tensor) else None, self.bias, update):
+            return _StraightThrough.apply(input, self.bias, update, self.codes, self.scale, self)
+        return self._product(input, residual=update)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, {self.codes.dtype}, per={self.per!r}, inputs={self.inputs!r}, rotation={self.rotation}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casts pass integers by, so codes and scales go through as those."""
+        exact = {name: tensor for name, tensor in self._buffers.items() if tensor is not None}
+        converted = {}
+        for name, tensor in exact.items():
+            bits = tensor.view(torch.int8 if tensor.dtype.itemsize == 1 else torch.int32)
+            moved = fn(bits)
+            moved = moved if moved.dtype == bits.dtype else bits.to(moved.device)  # `.type()` casts integers too
+            converted[name] = tensor if moved is bits else moved.view(tensor.dtype)
+        dtype = fn(self.scale.new_empty(0, dtype=self._dtype)).dtype
+        self._buffers.update(dict.fromkeys(exact))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(converted)
+        self._dtype, self._joint = dtype if dtype in checks.FLOATS else self._dtype, None
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.rotation:
+            destination[prefix + "rotation"] = torch.tensor(self.rotation, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Copying would turn codes of one kind into another's without a word."""
+        codes, rotation, errors = state_dict.get(prefix + "codes"), state_dict.pop(prefix + "rotation", None), args[-1]
+        if isinstance(codes, Tensor):
+            theirs, ours = (codes.dtype, None if rotation is None else int(rotation)), (self.codes.dtype, self.rotation)
+            if theirs != ours:
+                errors.append(
+                    f"{prefix}codes must be {ours[0]} with rotation {ours[1]}, got {theirs[0]} and {theirs[1]}"
+                )
+                return
+        for key in prefix + "scale", prefix + "input_scale":
+            if isinstance(state_dict.get(key), Tensor):
+                state_dict[key] = state_dict[key].float()  # `assign=True` would keep another dtype
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def result_type(input: Tensor | Quantized) -> torch.dtype:
+    """That of `nn.Linear`, under autocast too."""
+    kind = input.device.type
+    lowered = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if lowered else input.dtype
+
+
+def _by_row(inputs: Any) -> bool:
+    return isinstance(inputs, str) and inputs == "row"
+
+
+def _stored_scale(inputs: Any, device: torch.device) -> Tensor | None:
+    if inputs is None or _by_row(inputs):
+        return None
+    if isinstance(inputs, (float, int, Tensor)) and not isinstance(inputs, bool):
+        scale = torch.as_tensor(inputs, device=None if isinstance(inputs, Tensor) else "cpu").detach().float()
+        if scale.numel() == 1 and (scale.is_meta or 0 < scale.item() < torch.inf):
+            return scale.reshape(()).to(device, copy=True)
+    raise ValueError(f'inputs must be "row", one positive scale or None, got {inputs!r}')
