@@ -124,6 +124,12 @@ OPS = [
         },
     ),
     Op(
+        "quantize-rotated",
+        lambda x: onepass.quantize(x, torch.int8, rotation=16),
+        lambda on, rows: [on.randn(rows, 48)],
+        {"triton": ("quant_encode",), "numba": ("quant_rotate_and_encode",)},
+    ),
+    Op(
         "quantize-given",
         lambda x, scale: onepass.quantize(x, torch.int8, "row", scale),
         lambda on, rows: [on.randn(rows, 48), on(torch.rand(rows, 1) / 16 + 0.01)],

@@ -39,6 +39,10 @@ def test_info_lists_every_op_with_its_backend():
         "explain",
         "nn",
         "norm",
+        "lora",
+        "quantize_model",
+        "save_quantized",
+        "load_quantized",
     }:
         assert re.search(rf"^ *{name} .*numba", output, re.MULTILINE)
 

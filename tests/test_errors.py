@@ -16,6 +16,8 @@ PACKED = [CLOUD[0]] * 3
 with onepass.backend("reference"):
     INDEX = onepass.PointIndex(CLOUD, 1)
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
+TURNED = Quantized(ones(3, 4).to(FP8), ones(()), "tensor", rotation=4)
+from_quantized = onepass.nn.QuantLinear.from_quantized
 
 
 def q(*shape, dtype=FP8):
@@ -78,6 +80,15 @@ BAD = [
     (lambda: quantize(X, scale=math.inf), ValueError, "scale must be a positive number"),
     (lambda: Quantized(X, ones(()), "tensor"), TypeError, "codes must have dtype"),
     (lambda: Quantized(X.to(FP8), ones(2, 1), (128, 128)), ValueError, r"scale must have shape \(1, 1\)"),
+    (lambda: quantize(X, rotation=8), ValueError, r"rotation must be None or one of \(4, 16, 64, 256\), got 8"),
+    (lambda: quantize(X, rotation=16), ValueError, r"rotation must divide the last dimension of \(2, 4\), got 16"),
+    (lambda: quantize(ones(256), per=(1, 128), rotation=256), ValueError, "and the blocks' width, 128, got 256"),
+    (lambda: scaled_linear(q(2, 4), TURNED), ValueError, "a must have the rotation of w, 4, got None"),
+    (lambda: onepass.nn.QuantLinear(X), TypeError, "linear must be an nn.Linear or .*, got Tensor"),
+    (lambda: from_quantized(TURNED, inputs=None), ValueError, "rotation must be None when inputs are left"),
+    (lambda: from_quantized(TURNED, inputs=0.0), ValueError, "inputs must be .* got 0.0"),
+    (lambda: from_quantized(TURNED)(ones(5)), ValueError, r"input must have shape \(..., 4\), got \(5,\)"),
+    (lambda: onepass.nn.QuantMLP(torch.nn.RMSNorm(4), *[from_quantized(TURNED)] * 2), ValueError, "up and down must"),
     (lambda: dequantize(X), TypeError, "q must be a Quantized"),
     (lambda: dequantize(q(2, 4), INT8), TypeError, "dtype must be float32"),
     (lambda: dequantize(with_scale(q(2, 4), ones(3))), ValueError, r"q.scale must have shape \(\)"),

@@ -101,6 +101,7 @@ def _families():
     x, gate = _empty(2, 64, 2048), _empty(2, 2048)
     both_ways(lambda x, gate: onepass.add_rms_norm(x, x.float(), 2048, gate=gate)[0], x, gate)
     onepass.rms_norm(_empty(2, 65536), 65536, quantize_to=torch.float8_e4m3fn)
+    onepass.quantize(x, torch.int8, rotation=256)
     onepass.swiglu(x, x, quantize_to=torch.int8)
     both_ways(onepass.geglu, *(_empty(100001, dtype=torch.float16) for _ in range(2)))
     both_ways(onepass.gelu, _empty(100001, dtype=torch.float64))

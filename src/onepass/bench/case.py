@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Timed = Callable[[], Any]
+FP8_ERROR = 0.03  # 3 bits leave 0.027 on normal values
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ def relative_error(got: Sequence[Tensor], true: Sequence[Tensor]) -> float:
 def one_rounding(dtype: torch.dtype) -> float:
     """The relative error that rounding once may leave, with room for float32 arithmetic before it."""
     return torch.finfo(dtype).eps / 2 + 1e-6
+
+
+def row_codes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 codes and row scales, in plain PyTorch."""
+    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / 448
+    return (x.float() / scale).to(torch.float8_e4m3fn), scale
 
 
 def installed(module: str, device: torch.device) -> ModuleType | None:

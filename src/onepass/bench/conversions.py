@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 import onepass
-from onepass.bench.case import Case, Race, bound, compiled, copying, installed, label, one_rounding, relative_error
+from onepass.bench.case import (
+    FP8_ERROR,
+    Case,
+    Race,
+    bound,
+    compiled,
+    copying,
+    installed,
+    label,
+    one_rounding,
+    relative_error,
+)
 
 BF16, F32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
@@ -32,7 +43,7 @@ def _quantize(rows: int, per: Any, given: bool, device: torch.device) -> Race:
     }
     if given and (kitchen := installed("comfy_kitchen", device)):
         peers["comfy-kitchen"] = lambda: bound(kitchen.quantize_per_tensor_fp8, x, scale)
-    return Race(lambda: onepass.quantize(x, FP8, per, scale), error, 0.03, peers)  # 3 bits leave 0.027 on normal values
+    return Race(lambda: onepass.quantize(x, FP8, per, scale), error, FP8_ERROR, peers)
 
 
 def quantize(device: torch.device, quick: bool) -> Iterator[Case]:

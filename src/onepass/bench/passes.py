@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import onepass
-from onepass.bench.case import Race, Timed, compiled, copying, one_rounding, relative_error
+from onepass.bench.case import FP8_ERROR, Race, Timed, compiled, copying, one_rounding, relative_error, row_codes
 
 MODES = {"forward": "forward", "backward": "backward", "both": "forward + backward"}
 Function = Callable[..., Any]
@@ -63,9 +63,7 @@ def race_to_codes(ours: Function, eager: Function, inputs: Sequence[Tensor], rea
     x, fp8 = inputs[0], torch.float8_e4m3fn
 
     def composed(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        y = eager(*inputs).float()
-        scale = y.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
-        return (y / scale).to(fp8), scale
+        return row_codes(eager(*inputs))
 
     def error() -> float:
         got = onepass.dequantize(ours(*inputs, quantize_to=fp8), torch.float32)
@@ -76,4 +74,4 @@ def race_to_codes(ours: Function, eager: Function, inputs: Sequence[Tensor], rea
         "eager": lambda: partial(composed, *inputs),
         "compiled": lambda: partial(compiled(composed), *inputs),
     }
-    return Race(partial(ours, *inputs, quantize_to=fp8), error, 0.03, peers)  # 3 bits leave 0.027 on normal values
+    return Race(partial(ours, *inputs, quantize_to=fp8), error, FP8_ERROR, peers)

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 import torch._functorch.config
 
-from onepass.bench import activations, conversions, gemm, neighbors, norms, points, timing
+from onepass.bench import activations, conversions, gemm, layers, neighbors, norms, points, timing
 from onepass.bench.case import Case, Timed
 
 OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
@@ -20,6 +20,8 @@ OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "quantize": conversions.quantize,
     "dequantize": conversions.dequantize,
     "gemm": gemm.cases,
+    "QuantLinear": layers.linear,
+    "QuantMLP": layers.mlp,
     "ball_pool": points.cases,
     "ball_query": neighbors.ball_query,
     "radius_graph": neighbors.radius_graph,

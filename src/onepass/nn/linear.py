@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 from onepass.gemm import scaled_linear
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.quant.constants import CODE_TYPES, ROTATIONS, Per, group_of
+from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.operator import wants_grad
@@ -44,13 +45,13 @@ class _StraightThrough(torch.autograd.Function):
         ctx: Any, input: Tensor, bias: Tensor | None, update: Tensor | None, codes: Tensor, scale: Tensor, layer: Any
     ) -> Tensor:
         ctx.save_for_backward(codes, scale)
-        ctx.per, ctx.rotation = layer.per, layer.rotation
+        ctx.settings = group_of(layer.per), layer.rotation or 1
         return layer._product(input, residual=update)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (codes, scale), needs = ctx.saved_tensors, ctx.needs_input_grad
-        d_input = grad @ dequantize(unchecked(codes, scale, ctx.per, grad.dtype, ctx.rotation)) if needs[0] else None
+        needs = ctx.needs_input_grad
+        d_input = grad @ _dequantize(*ctx.saved_tensors, grad.dtype, *ctx.settings) if needs[0] else None
         d_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None
         return d_input, d_bias, grad if needs[2] else None, None, None, None
 
@@ -173,6 +174,15 @@ class QuantLinear(Module):
             self._buffers.update(converted)
         self._dtype, self._joint = dtype if dtype in checks.FLOATS else self._dtype, None
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`pickle` cannot read FP8 tensors back, so codes travel as bytes."""
+        buffers = {**self._buffers, "codes": self.codes.view(torch.int8)}
+        return {**super().__getstate__(), "_buffers": buffers, "_joint": None, "_code_type": self.codes.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.codes = self.codes.view(self.__dict__.pop("_code_type"))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -15,7 +15,7 @@ from onepass.runtime.cpu_math import inline, like, row, widen
 from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
 from onepass.runtime.cpu_threads import spread
 
-_MIN = REDUCTIONS.index("min")
+_MIN, _SUM = REDUCTIONS.index("min"), REDUCTIONS.index("sum")
 
 
 @inline
@@ -37,6 +37,11 @@ def list_pool(
     working = best, values, sums, owner
     for q in range(begin, end):
         (start, stop), found = _span(indices, offsets_at, k, q), 0
+        if k == 1 and reduction == _SUM and offsets_at == weights_at == 0 and 0 <= indices[q] < P:  # a gather
+            source, target = row(features, q // Q * P + indices[q], stride, C), row(out, q, C, C)
+            for c in range(C):
+                target[c] = source[c]
+            continue
         restart(working)
         for place in range(start, stop):
             index = indices[place]

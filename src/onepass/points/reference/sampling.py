@@ -38,7 +38,7 @@ def farthest_samples(
 
 def _numbered(columns: Tensor) -> Tensor:
     """One int64 for each column of whole numbers, in their order. Ranks stand in for numbers that would not fit."""
-    low, high = columns.aminmax(dim=1)
+    low, high = columns.amin(1), columns.amax(1)
     keys, span = torch.zeros_like(columns[0], dtype=torch.int64), 1
     for row, origin, extent in zip(columns, low, (high - low + 1).tolist(), strict=True):
         fits = extent < 2**31  # and is not NaN
@@ -55,9 +55,15 @@ def voxel_members(points: Tensor, bounds: Tensor | None, size: float) -> tuple[T
     members = (owner >= 0).nonzero()[:, 0]
     if len(members) == 0:
         return members.new_zeros(B + 1), members.new_zeros(1), members
-    owner, real = owner[members], points.flatten(0, -2)[members].T
-    real = (real.cpu() if real.is_mps else real).double()
+    real = points.flatten(0, -2)
+    if len(members) < len(owner):
+        owner, real = owner.index_select(0, members), real.index_select(0, members)
+    real = (real.cpu() if real.is_mps else real).T.double()
     voxels = (real / real.new_full((), size)).floor()  # a GPU would multiply by the reciprocal of a plain number
     keys, order = _numbered(torch.cat([owner.to(real)[None], voxels])).to(owner).sort(stable=True)
     starts = pad(keys.diff() != 0, (1, 1), value=True).nonzero()[:, 0]
-    return torch.searchsorted(owner[order[starts[:-1]]], torch.arange(B + 1).to(owner)), starts, members[order]
+    return (
+        torch.searchsorted(owner[order[starts[:-1]]], torch.arange(B + 1).to(owner)),
+        starts,
+        members.index_select(0, order),
+    )
