@@ -209,6 +209,11 @@ def test_voxel_means(on, form, dtype):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), features) for y in (pooled, true[:, 3:])))
 
 
+def test_voxels_of_one_cloud(on):
+    means, none, offsets = onepass.voxel_downsample(on([[0.75, -0.5], [-0.5, 7], [0.25, -1], [0.5, 0]]), 1)
+    assert (means.tolist(), none, offsets.tolist()) == ([[-0.5, 7], [0.5, -0.75], [0.5, 0]], None, [0, 3])
+
+
 def test_wrong_bounds_that_cannot_be_checked_stay_inside_the_tensors(by, monkeypatch):
     if by.backend == "reference":
         pytest.skip("the reference has no addresses")

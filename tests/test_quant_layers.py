@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from conftest import GPU
 from oracles import same_bits
+from table import kernels
 from torch import nn
 
 import onepass
@@ -97,6 +98,22 @@ def test_a_small_update_shows_whole_and_trains(dtype):
     assert error(got, true) < 1e-3
     for ours, theirs in zip(*(torch.autograd.grad(y, leaves, grad.to(y)) for y in (got, true)), strict=True):
         assert error(ours, theirs) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("M", "N", "rank", "dtype", "wide"),
+    [(4608, 3072, 32, FP8, torch.bfloat16), (4001, 1152, 8, INT8, torch.float16), (515, 256, 64, FP8, torch.bfloat16),
+     (2300, 2048, 24, INT8, torch.bfloat16), (600, 256, 72, INT8, torch.bfloat16)],
+)  # fmt: skip
+def test_a_large_product_adds_its_update_in_the_kernel(M, N, rank, dtype, wide):
+    layer, x = QuantLinear(linear(768, N).to(wide), dtype), randn(M, 768).to(wide)
+    plain = layer._product(x, torch.float32).double()
+    adapter = layer.adapters["a"] = Adapter(randn(rank, 768) / 30, randn(N, rank) / rank, 2.0).to(wide)
+    true = plain + (2 * x @ adapter.down.T).double() @ adapter.up.double().T
+    fused = torch.cuda.get_device_capability() == (9, 0) and rank <= 64
+    assert ("torch.mm" not in kernels(layer, x)) == fused
+    assert (layer(x) - true).abs().max() < torch.finfo(wide).eps * true.abs().max()
 
 
 def test_autocast_gives_the_type_that_linear_does():

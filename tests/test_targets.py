@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 import targets
 
 import onepass
+from onepass.gemm.ops import with_low_rank
 from onepass.quant.constants import group_of, scale_shape
 
 # The instruction that multiplies (INT8, FP8) on each chip. gfx1030 has no matrix unit, only dot products.
@@ -73,6 +74,10 @@ def test_the_hopper_kernel_builds_with_each_main_loop():
     assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) == 5
 
 
+def test_a_low_rank_term_is_added_in_the_kernel_without_spills():
+    assert [(kernel["name"], kernel["spilled"]) for kernel in build("low-rank", "sm_90")] == [("gemm_hopper", 0)]
+
+
 def test_sm_90_takes_the_portable_kernel_and_says_so_when_gluon_fails():
     assert [kernel["name"] for kernel in build("no-gluon", "sm_90")] == ["gemm_portable"] * 2
 
@@ -120,6 +125,11 @@ def _families():
     for count in 4096, 24000:
         onepass.farthest_points(cloud[:, :count], 2)
     balls._order(-1, 1)(near, near.int(), near)
+
+
+def _low_rank():
+    a = onepass.Quantized(_empty(4608, 3072, dtype=torch.float8_e4m3fn), torch.ones(4608, 1), "row")
+    with_low_rank(a, a, _empty(4608), _empty(4608, 32), _empty(4608, 32))
 
 
 def _products(gpu, built, largest_only):
@@ -173,7 +183,7 @@ if __name__ == "__main__":
         if what in ("products", "largest"):
             found = list(_products(targets.DEVICES[arch], built, what == "largest"))
         else:
-            {"families": _families, "no-gluon": _without_gluon}[what]()
+            {"families": _families, "no-gluon": _without_gluon, "low-rank": _low_rank}[what]()
             found = [(kernel, {}) for kernel in built]
     wide = r"ld\.global\.v(4\.b32|2\.b64)|_load_b128"
     report = [

@@ -4,6 +4,7 @@ Codes are exact in float32, and so is a sum of up to 1024 INT8 products. Panels 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from onepass.activation.constants import GATED, PLAIN
 from onepass.activation.cpu_math import activate
-from onepass.gemm.operands import gate_rows, residual_rows
+from onepass.gemm.operands import gate_rows, low_rank_as_residual, residual_rows
 from onepass.quant.constants import FORMATS
 from onepass.quant.cpu_math import decode, encode_run, largest_magnitude, scale_at, scale_for
 from onepass.runtime import control, layout
@@ -180,3 +181,6 @@ def scaled_linear(
                 arrays[3].reshape(M, N)[top : top + rows, left : left + cols] = sums[0]
             else:
                 spread(gemm_finish, rows, 4 * cols, sums, *arrays, top, left, N, *options, format)
+
+
+low_rank_linear = partial(low_rank_as_residual, scaled_linear)

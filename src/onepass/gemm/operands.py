@@ -1,10 +1,12 @@
 """Laying the operands out as the kernels read them."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from onepass.runtime import layout
+from onepass.runtime import control, layout
 
 
 def gate_rows(gate: Tensor | None, output: Tensor) -> tuple[Tensor | None, int, int]:
@@ -21,3 +23,10 @@ def gate_rows(gate: Tensor | None, output: Tensor) -> tuple[Tensor | None, int, 
 
 def residual_rows(residual: Tensor | None) -> tuple[Tensor | None, int]:
     return (None, 0) if residual is None else layout.rows(residual, residual.shape[-1])
+
+
+def low_rank_as_residual(scaled_linear: Callable[..., None], *args: Any) -> None:
+    """A backend's `low_rank_linear`, from its `scaled_linear`."""
+    *operands, low, up, output = args
+    control.note_kernel("torch.mm", "the low-rank term is a product of its own, and joins as a residual", {})
+    scaled_linear(*operands, None, None, low.detach() @ up.detach().T, output.dtype, False, output, None)

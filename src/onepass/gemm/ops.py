@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,12 @@ _scaled_linear = Operator(
     "onepass.gemm",
     _allocate,
 )
+_low_rank_linear = Operator(
+    "low_rank_linear(Tensor a, Tensor? a_scale, int[2] a_group, Tensor w, Tensor w_scale, int[2] w_group, Tensor? bias,"
+    " Tensor low, Tensor up) -> Tensor",
+    "onepass.gemm",
+    lambda a, *rest: rest[-2].new_empty((*a.shape[:-1], len(rest[-1]))),
+)
 
 
 def _check_operands(a: Tensor, w: Tensor) -> None:
@@ -53,6 +60,22 @@ def _check_operands(a: Tensor, w: Tensor) -> None:
     for name, operand in ("a", a), ("w", w):
         if operand.numel() > MAX_CODES:
             raise checks.ShapeError(f"{name} must hold at most {MAX_CODES} values, got {operand.numel()}")
+
+
+def _operands(a: Quantized | Tensor, w: Quantized) -> tuple[Any, ...]:
+    """The operators' first six arguments."""
+    w_group = checked_group("w", w)
+    if isinstance(a, Quantized):
+        codes, a_scale, a_group, rotation = a.codes, a.scale, checked_group("a", a), a.rotation
+    elif isinstance(a, Tensor) and a.dtype not in (torch.bfloat16, torch.float16):
+        raise checks.DtypeError(f"a must be a Quantized or a bfloat16 or float16 tensor, got a {a.dtype} tensor")
+    else:
+        checks.tensor("a", a)
+        codes, a_scale, a_group, rotation = a, None, TENSOR, None
+    _check_operands(codes, w.codes)
+    if rotation != w.rotation:
+        raise ValueError(f"a must have the rotation of w, {w.rotation}, got {rotation}")
+    return codes, a_scale, a_group, w.codes, w.scale, w_group
 
 
 def _check_gate(gate: Tensor, shape: tuple[int, ...], a: Tensor) -> None:
@@ -93,17 +116,7 @@ def scaled_linear(
     `out_dtype` defaults to `a.dtype`; torch.int32 gives INT8's raw sums. `quantize_to` gives a Quantized with (1, 128)
     blocks. `accumulate="fast"` lets FP8 sums stay in the matrix unit's short accumulator, where it has one.
     """
-    w_group = checked_group("w", w)
-    if isinstance(a, Quantized):
-        codes, a_scale, a_group = a.codes, a.scale, checked_group("a", a)
-    elif isinstance(a, Tensor) and a.dtype not in (torch.bfloat16, torch.float16):
-        raise checks.DtypeError(f"a must be a Quantized or a bfloat16 or float16 tensor, got a {a.dtype} tensor")
-    else:
-        checks.tensor("a", a)
-        codes, a_scale, a_group = a, None, TENSOR
-    _check_operands(codes, w.codes)
-    if (rotation := a.rotation if isinstance(a, Quantized) else None) != w.rotation:
-        raise ValueError(f"a must have the rotation of w, {w.rotation}, got {rotation}")
+    codes, a_scale, a_group, _, _, w_group = _operands(a, w)
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
     if activation in GATED and w.shape[0] % 2:
@@ -128,3 +141,13 @@ def scaled_linear(
         out_dtype if quantize_to is None else quantize_to, accumulate == "fast",
     )  # fmt: skip
     return result if quantize_to is None else unchecked(result, scale, STRIP, out_dtype)
+
+
+def with_low_rank(a: Quantized | Tensor, w: Quantized, bias: Tensor | None, low: Tensor, up: Tensor) -> Tensor:
+    """`a @ w.T + bias + low @ up.T`, in the dtype of `low`. Not differentiable."""
+    operands = _operands(a, w)
+    checks.companion("low", low, checks.FLOATS, (*a.shape[:-1], low.shape[-1]), "a", operands[0])
+    checks.companion("up", up, (low.dtype,), (w.shape[0], low.shape[-1]), "a", operands[0])
+    if bias is not None:
+        checks.companion("bias", bias, checks.FLOATS, (w.shape[0],), "a", operands[0])
+    return _low_rank_linear(*operands, bias, low, up)

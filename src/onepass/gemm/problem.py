@@ -22,6 +22,7 @@ class Problem:
     out_bytes: int = 2
     fast: bool = False
     extras: bool = False  # a gate or a residual
+    low_rank: bool = False  # a product of two thin 16-bit matrices is added to the scaled sums
 
     @property
     def integer(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,3 +49,8 @@ def scaled_linear(
     if residual is not None:
         z = z + residual.float()
     return measure_and_encode(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)
+
+
+def low_rank_linear(*args: Any) -> Tensor:
+    *operands, low, up = args
+    return scaled_linear(*operands, None, None, low.float() @ up.float().T, low.dtype, False)[0]  # type: ignore[call-arg]

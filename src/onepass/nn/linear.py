@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from onepass.gemm import scaled_linear
+from onepass.gemm.ops import scaled_linear, with_low_rank
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.quant.constants import CODE_TYPES, ROTATIONS, Per, group_of
 from onepass.quant.ops import _dequantize
@@ -42,18 +42,18 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, bias: Tensor | None, update: Tensor | None, codes: Tensor, scale: Tensor, layer: Any
+        ctx: Any, input: Tensor, bias: Any, low: Any, up: Any, codes: Tensor, scale: Tensor, layer: Any
     ) -> Tensor:
-        ctx.save_for_backward(codes, scale)
+        ctx.save_for_backward(low, up, codes, scale)
         ctx.settings = group_of(layer.per), layer.rotation or 1
-        return layer._product(input, residual=update)
+        return layer._adapted(input, low, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad
-        d_input = grad @ _dequantize(*ctx.saved_tensors, grad.dtype, *ctx.settings) if needs[0] else None
-        d_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None
-        return d_input, d_bias, grad if needs[2] else None, None, None, None
+        (low, up, *weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
+        d_input = grad @ _dequantize(*weight, grad.dtype, *ctx.settings) if needs[0] else None
+        d_low, d_up = grad @ up if needs[2] else None, rows.T @ low.reshape(-1, low.shape[-1]) if needs[3] else None
+        return d_input, rows.sum(0) if needs[1] else None, d_low, d_up, None, None, None
 
 
 class QuantLinear(Module):
@@ -129,18 +129,28 @@ class QuantLinear(Module):
         dtype = out_dtype or result_type(input)
         return scaled_linear(self._encoded(input), self.weight, self.bias, out_dtype=dtype, **epilogue)
 
-    def _update(self, input: Tensor | Quantized) -> Tensor | None:
+    def _factors(self, input: Tensor | Quantized) -> tuple[Any, Any]:
+        """What all the adapters add is `low @ up.T`."""
         adapters = [adapter for adapter in self.adapters.values() if adapter.strength]
         if not adapters:
-            return None
+            return None, None
         dtype = result_type(input)
-        x = (dequantize(input) if isinstance(input, Quantized) else input).to(dtype)
-        rows, lows = x.reshape(-1, self.in_features), []
+        rows, lows = (
+            (dequantize(input) if isinstance(input, Quantized) else input).to(dtype).reshape(-1, self.in_features),
+            [],
+        )
         for adapter in adapters:
             down, factor = adapter.down.to(dtype).T, adapter.scaling * adapter.strength
-            lows.append(torch.addmm(down[0], rows, down, beta=0, alpha=factor))
-        up = torch.cat([adapter.up for adapter in adapters], 1) if adapters[1:] else adapters[0].up
-        return ((torch.cat(lows, 1) if lows[1:] else lows[0]) @ up.to(dtype).T).view(*x.shape[:-1], self.out_features)
+            lows.append(rows @ down if factor == 1 else torch.addmm(down[0], rows, down, beta=0, alpha=factor))
+        low, up = (torch.cat(each, 1) if each[1:] else each[0] for each in (lows, [a.up.to(dtype) for a in adapters]))
+        return low.view(*input.shape[:-1], low.shape[1]), up
+
+    def _adapted(self, input: Tensor | Quantized, low: Tensor | None, up: Any) -> Tensor:
+        return (
+            self._product(input)
+            if low is None
+            else with_low_rank(self._encoded(input), self.weight, self.bias, low, up)
+        )
 
     def forward(self, input: Tensor | Quantized) -> Tensor:
         """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
@@ -148,10 +158,10 @@ class QuantLinear(Module):
             checks.tensor("input", input)
         if input.shape[-1:] != (self.in_features,):
             raise checks.ShapeError(f"input must have shape (..., {self.in_features}), got {tuple(input.shape)}")
-        update = self._update(input)
-        if wants_grad(input if isinstance(input, Tensor) else None, self.bias, update):
-            return _StraightThrough.apply(input, self.bias, update, self.codes, self.scale, self)
-        return self._product(input, residual=update)
+        low, up = self._factors(input)
+        if wants_grad(input if isinstance(input, Tensor) else None, self.bias, low, up):
+            return _StraightThrough.apply(input, self.bias, low, up, self.codes, self.scale, self)
+        return self._adapted(input, low, up)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -7,6 +7,7 @@ from onepass.runtime.device import Device
 from onepass.runtime.layout import cdiv, next_power_of_2
 
 SCAN_BLOCK = 4096  # buckets that one program sums
+WAITING = 64  # hits that may wait in a queue while more candidates are tested
 QUERY_CELLS = 4.0  # radii across the cells that queries are put in order by
 SHORT_LIST = 512  # neighbours that are put in order by comparing each with each; longer lists are sorted
 HELD_BYTES = 4 * 8192  # of one coordinate of a cloud that is sampled in registers
@@ -54,8 +55,9 @@ def describe(grid: bool) -> str:
     return "a large cloud: only the 27 cells around a query are tested" if grid else "a small cloud: brute force"
 
 
-def programs(queries: int, warps: int, gpu: Device) -> int:
-    return min(queries, 128 // warps * gpu.units)  # four waves even out balls of unequal size
+def programs(queries: int, gpu: Device, waves: int = 64) -> int:
+    """Of one warp. Many short waves even out queries of unequal cost."""
+    return min(queries, 32 * waves * gpu.units)
 
 
 def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search:
@@ -70,7 +72,7 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     registers = 128 if itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
     return Search(
         grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,
-        programs(cdiv(queries, group), warps, gpu), registers, describe(grid),
+        programs(cdiv(queries, group), gpu, 8 if group == 1 else 4), registers, describe(grid),
     )  # fmt: skip
 
 
@@ -108,7 +110,7 @@ def sampling(width: int, itemsize: int, gpu: Device) -> Sampling:
     return Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change")
 
 
-def list_tile(C: int, itemsize: int) -> tuple[int, int]:
-    """Lists and channels that a program of four warps takes: 16 bytes for each thread."""
+def list_tile(C: int, itemsize: int, k: int = 0) -> tuple[int, int]:
+    """Lists and channels that a program of four warps takes: 16 bytes for each thread, or in a gather, 64."""
     channels = min(next_power_of_2(C), 256)
-    return min(128, max(1, 2048 // itemsize // channels)), channels
+    return min(128, max(1, (8192 if k == 1 else 2048) // itemsize // channels)), channels

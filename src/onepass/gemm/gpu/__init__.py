@@ -1,5 +1,5 @@
 """The product's Triton backend."""
 
-from onepass.gemm.gpu.launcher import scaled_linear
+from onepass.gemm.gpu.launcher import low_rank_linear, scaled_linear
 
-__all__ = ["scaled_linear"]
+__all__ = ["low_rank_linear", "scaled_linear"]

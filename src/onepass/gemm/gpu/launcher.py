@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from onepass.activation.constants import GATED
 from onepass.gemm import plan as planner
 from onepass.gemm.gpu.epilogue import gemm_finish
 from onepass.gemm.gpu.portable import gemm_matvec, gemm_portable
-from onepass.gemm.operands import gate_rows, residual_rows
+from onepass.gemm.operands import gate_rows, low_rank_as_residual, residual_rows
+from onepass.gemm.plan.hopper import fuses_low_rank
 from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.quant.constants import FORMATS
@@ -38,11 +39,12 @@ class _Launches(NamedTuple):
 
 def describe(
     a: torch.dtype, a_group: Sequence[int], w: torch.dtype, w_group: Sequence[int], activation: str | None,
-    out: torch.dtype, fast: bool, extras: bool = False,
+    out: torch.dtype, fast: bool, extras: bool = False, low_rank: bool = False,
 ) -> Problem:  # fmt: skip
     return Problem(
         FORMATS.get(a), FORMATS[w], a_group[0], a_group[1], w_group[0], w_group[1],
         GATED.get(activation or "", activation), activation in GATED, FORMATS.get(out), out.itemsize, fast, extras,
+        low_rank,
     )  # fmt: skip
 
 
@@ -62,7 +64,7 @@ def gluon_usable() -> bool:
 
 @prepared
 def _launches(
-    index: int, kind: tuple[Any, ...], sizes: tuple[int, ...], strides: tuple[int, int], forced: Plan | None,
+    index: int, kind: tuple[Any, ...], sizes: tuple[int, ...], strides: tuple[int, ...], forced: Plan | None,
     tidy: bool, gluon: bool,
 ) -> _Launches:  # fmt: skip
     """`sizes` are the epilogue's: M, N, K, the gate's repeat and stride, and the residual's stride.
@@ -118,7 +120,6 @@ def scaled_linear(
     bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
     fast: bool, output: Tensor, out_scale: Tensor | None,
 ) -> None:  # fmt: skip
-    global _gluon_failure
     if output.numel() == 0:
         return
     N, K = output.shape[-1], (w.shape[1] + 15) & -16
@@ -133,16 +134,42 @@ def scaled_linear(
         misaligned |= 0 if tensor is None else tensor.data_ptr() & 15
     forced = _forced_plan.get()
     call = a.get_device(), kind, sizes, (a_stride, w_stride), forced, not misaligned
+    if not (gluon_usable() and _on_hopper(lambda: _run(_launches(*call, True), a, w, around), call[0])):
+        _run(_launches(*call, False), a, w, around)
+
+
+def _on_hopper(run: Callable[[], None], index: int) -> bool:
+    """Whether `run` worked. Gluon is experimental: another Triton release can fail anywhere from import to launch."""
+    global _gluon_failure
     try:
-        _run(_launches(*call, gluon_usable()), a, w, around)
+        run()
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Gluon is experimental: another Triton release can fail anywhere from import to launch
-        if forced or not gluon_usable() or device.facts(call[0]).sm != 90:
+    except Exception as error:
+        if _forced_plan.get() or device.facts(index).sm != 90:
             raise
         _gluon_failure = f"the Hopper kernel fails with Triton {triton.__version__} ({type(error).__name__})"
         backends.warn_once(f"onepass.scaled_linear is using its slower portable kernel, because {_gluon_failure}")
-        _run(_launches(*call, False), a, w, around)
+        return False
+    return True
+
+
+def low_rank_linear(
+    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
+    bias: Tensor | None, low: Tensor, up: Tensor, output: Tensor,
+) -> None:  # fmt: skip
+    (N, K), rank, M, index = w.shape, up.shape[1], math.prod(a.shape[:-1]), a.get_device()
+    around = layout.packed(a_scale), layout.packed(w_scale), layout.packed(bias), None, None, output, None
+    factors = layout.packed(low), layout.packed(up)
+    tidy = not any(tensor is not None and tensor.data_ptr() & 15 for tensor in (*around[1:3], *factors))
+    simple = a_scale is not None and not (a_group[1] or w_group[1]) and output.dtype.itemsize == 2 and K % 16 == 0
+    if simple and tidy and gluon_usable() and device.facts(index).sm == 90 and fuses_low_rank(M, N, K, rank):
+        (a, a_stride), (w, w_stride) = _aligned_rows("a", a, K), _aligned_rows("w", w, K)
+        kind = a.dtype, tuple(a_group), w.dtype, tuple(w_group), None, output.dtype, False, False, True
+        call = index, kind, (M, N, K, 1, 0, 0), (a_stride, w_stride, rank), _forced_plan.get(), True, True
+        if _on_hopper(lambda: _launches(*call).product(a, w, None, *around, factors=factors), index):  # type: ignore[call-arg]
+            return
+    low_rank_as_residual(scaled_linear, a, a_scale, a_group, w, w_scale, w_group, bias, low, up, output)
 
 
 def _run(launches: _Launches, a: Tensor, w: Tensor, around: tuple[Tensor | None, ...]) -> None:

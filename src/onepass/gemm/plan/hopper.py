@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from onepass.gemm.constants import OVERLAPPED_STEPS, WORKSPACE_SUMS
+from onepass.gemm.constants import MAX_INT32_TERMS, OVERLAPPED_STEPS, WORKSPACE_SUMS
 from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime.layout import cdiv
@@ -81,7 +81,15 @@ def _overlaps(problem: Problem, N: int, K: int) -> bool:
     return simple and N % 128 == 0 and N >= 256 and K >= 2 * OVERLAPPED_STEPS * 128
 
 
+def fuses_low_rank(M: int, N: int, K: int, rank: int) -> bool:
+    """Rows of up to 64 16-bit values fill one more stage. Small products are better off with their own tiles."""
+    return M >= 512 and N % 128 == 0 and N >= 256 and 0 < K <= MAX_INT32_TERMS and 0 < rank <= 64 and rank % 8 == 0
+
+
 def _tiles(problem: Problem, M: int, N: int, K: int) -> Iterator[HopperTile]:
+    if problem.low_rank:
+        yield from (make_tile(problem, N, *shape) for shape in ((2, 2, 128), (3, 1, 128), (2, 1, 128)))
+        return
     swapped: list[Shape] = [(1, 1, 16 if M <= 16 else 32)] if M < 64 else []
     if problem.a is None:
         swapped += [(1, 1, 64), (2, 1, 64), (2, 1, 128)]

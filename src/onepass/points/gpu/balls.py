@@ -76,7 +76,7 @@ def _launch(
 ) -> Launch:  # fmt: skip
     gpu = device.facts(index)
     return Launch(
-        ball_search, index, (plan.programs(centres.rows, 1, gpu),), plan.describe(gridded), *searched, *centres[1:],
+        ball_search, index, (plan.programs(centres.rows, gpu),), plan.describe(gridded), *searched, *centres[1:],
         searched.bits, k, *radii, AXES=axes, PACKED=packed, SHARED=searched.width == 0, OWN=own, INCLUSIVE=inclusive,
         SELECT=select, STEP=128, K=max(gpu.warp, layout.next_power_of_2(k)), num_warps=1, num_stages=1,
     )  # fmt: skip

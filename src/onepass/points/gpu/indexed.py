@@ -100,10 +100,10 @@ def list_scatter(
 
 @prepared
 def _launch(kernel: Any, index: int, sizes: tuple[int, ...], itemsize: int, **constants: Any) -> Launch:
-    M, *_, C, stride = sizes
-    rows, channels = plan.list_tile(C, itemsize)
+    M, _, _, k, _, C, stride = sizes
+    rows, channels = plan.list_tile(C, itemsize, k)
     return Launch(
-        kernel, index, (layout.cdiv(M, rows), max(1, layout.cdiv(C, channels))), "16 bytes for each thread", *sizes,
+        kernel, index, (layout.cdiv(M, rows), max(1, layout.cdiv(C, channels))), "rows of features, read whole", *sizes,
         ROWS=rows, CHANNELS=channels, ALIGN=layout.alignment(C, stride), num_stages=1, **constants,
     )  # fmt: skip
 

@@ -77,7 +77,7 @@ def _launch(
 ) -> Launch:  # fmt: skip
     gpu, reason = device.facts(index), "a large cloud: a tree of boxes" if strides else "a small cloud: brute force"
     return Launch(
-        nearest_search, index, (plan.programs(centres.rows, 1, gpu),), reason, *searched, *centres[1:], k,
+        nearest_search, index, (plan.programs(centres.rows, gpu),), reason, *searched, *centres[1:], k,
         *(strides or (0, 0)), AXES=axes, PACKED=packed, OWN=own,
         DEPTH=plan.depth(searched.width or searched.rows) if strides else 0, K=max(gpu.warp, layout.next_power_of_2(k)),
         num_warps=1, num_stages=1,

@@ -14,6 +14,8 @@ from onepass.runtime import device, layout
 from onepass.runtime.gpu_math import aligned, begin, divide, max_nan, widen
 from onepass.runtime.launch import Launch, prepared
 
+_WAITING = tl.constexpr(plan.WAITING)
+
 
 @triton.jit
 def if_top(values: tl.tensor, index: tl.tensor, top: tl.tensor) -> tl.tensor:
@@ -79,17 +81,18 @@ def pool_search(
 ) -> None:  # fmt: skip
     """With no grid, it tests every point of a query's cloud. `query_order` is the records of a grid of the queries.
 
-    Only one candidate in seven is a hit, so hits go through each query's slice of `queue`, of 2 * STEP entries, to be
-    packed. Their features are then read as full tiles.
+    Only one candidate in seven is a hit, so hits go through each query's slice of `queue` to be packed.
+    Their features are then read as full tiles.
     """
     begin()
     COMPUTE: tl.constexpr = tl.float64 if features.dtype.element_ty == tl.float64 else tl.float32
     ADDS: tl.constexpr = REDUCE == "sum" or REDUCE == "mean"
     NOTHING: tl.constexpr = 0.0 if ADDS else float("inf") if REDUCE == "min" else float("-inf")
     STEP: tl.constexpr = LANES * TESTS
+    QUEUE: tl.constexpr = STEP + _WAITING
     per_unit = cells_per_unit(squared_radius(grid_r2, stored_r2, points))
     r2, C = limit(r2, stored_r2, points, INCLUSIVE), aligned(C, ALIGN)
-    queue += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (GROUP * 2 * STEP)
+    queue += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * (GROUP * QUEUE)
     lanes, slots = tl.arange(0, GROUP * LANES), tl.arange(0, GROUP * HITS)
     channels, weights = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], ()
     for axis in tl.static_range(0 if weight is None else AXES):
@@ -108,14 +111,14 @@ def pool_search(
             tiles = ()
             for i in tl.static_range(TESTS):
                 tiles += (tested(points, cells, walk, place, base + i * LANES + lanes % LANES, r2, AXES),)
-            queued = _enqueue(queue + lanes // LANES * (2 * STEP), queued, tiles, GROUP)
+            queued = _enqueue(queue + lanes // LANES * QUEUE, queued, tiles, GROUP)
             longest = queued if GROUP == 1 else tl.max(queued)
-            if (longest > STEP) | (base + STEP >= count):
+            if (longest > _WAITING) | (base + STEP >= count):
                 tl.debug_barrier()
                 part = tl.zeros(best.shape, COMPUTE)  # short sums first, which keeps a large ball's accurate
                 lengths = _fewer(queued, GROUP * HITS) - slots % HITS
                 for start in range(0, longest, HITS * UNROLL):
-                    mine, chosen, values = queue + (slots // HITS * (2 * STEP) + slots % HITS + start), (), ()
+                    mine, chosen, values = queue + (slots // HITS * QUEUE + slots % HITS + start), (), ()
                     for i in tl.static_range(UNROLL):
                         chosen += (tl.load(mine + i * HITS, start + i * HITS < lengths, NOBODY),)
                     for i in tl.static_range(UNROLL):
@@ -195,7 +198,7 @@ def pool_balls(
         starts, cells = grid.build(points, point_bounds, r2, stored_r2)
     order = grid.build(queries, query_bounds, r2, stored_r2, plan.QUERY_CELLS)[1] if chosen.ordered else None
     slices = launch.grid[0] * launch.grid[1] * chosen.group
-    queue = points.new_empty(slices * 2 * chosen.lanes * chosen.tests, dtype=torch.int32)
+    queue = points.new_empty(slices * (chosen.lanes * chosen.tests + plan.WAITING), dtype=torch.int32)
     launch(
         points, point_bounds, starts, cells, queries, query_bounds, order, features, layout.packed(weight), stored_r2,
         queue, output, winners, counts,

@@ -1,5 +1,7 @@
 """Farthest-point sampling, and grouping by voxel."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -36,34 +38,40 @@ def farthest_samples(
     return picked.flatten() if sample_bounds is None else picked[torch.arange(len(picks)).to(device) < counts[:, None]]
 
 
-def _numbered(columns: Tensor) -> Tensor:
-    """One int64 for each column of whole numbers, in their order. Ranks stand in for numbers that would not fit."""
-    low, high = columns.amin(1), columns.amax(1)
-    keys, span = torch.zeros_like(columns[0], dtype=torch.int64), 1
-    for row, origin, extent in zip(columns, low, (high - low + 1).tolist(), strict=True):
-        fits = extent < 2**31  # and is not NaN
-        digits, base = ((row - origin).long(), int(extent)) if fits else (row.unique(return_inverse=True)[1], len(row))
-        if span * base >= 2**63:
-            keys, span = keys.unique(return_inverse=True)[1], len(keys)
-        keys, span = keys * base + digits, span * base
+def _extents(columns: Tensor) -> tuple[Tensor, list[float]]:
+    low = columns.amin(1, keepdim=True)
+    return low, (columns.amax(1) - low[:, 0] + 1).tolist()
+
+
+def _numbered(columns: Tensor, low: Tensor, extents: list[float]) -> Tensor:
+    """One integer for each column of whole numbers, in their order. Ranks stand in for numbers that would not fit."""
+    if math.prod(extents) < 2**53:  # which float64 counts exactly
+        keys, *others = columns.sub_(low)
+        for row, extent in zip(others, extents[1:], strict=True):
+            keys = torch.add(row, keys, alpha=extent)
+        return keys.int() if math.prod(extents) < 2**31 else keys.long()  # fewer bits shorten the sort
+    keys = torch.zeros_like(columns[0], dtype=torch.int64)
+    for row in columns:
+        keys = keys.unique(return_inverse=True)[1] * len(row) + row.unique(return_inverse=True)[1]
     return keys
 
 
 def voxel_members(points: Tensor, bounds: Tensor | None, size: float) -> tuple[Tensor, Tensor, Tensor]:
     """Every backend uses this, as sorting is nearly all the work."""
-    owner, B = clouds_of(points, bounds).flatten(), clouds.sizes(points, bounds).clouds
-    members = (owner >= 0).nonzero()[:, 0]
-    if len(members) == 0:
-        return members.new_zeros(B + 1), members.new_zeros(1), members
-    real = points.flatten(0, -2)
-    if len(members) < len(owner):
-        owner, real = owner.index_select(0, members), real.index_select(0, members)
-    real = (real.cpu() if real.is_mps else real).T.double()
-    voxels = (real / real.new_full((), size)).floor()  # a GPU would multiply by the reciprocal of a plain number
-    keys, order = _numbered(torch.cat([owner.to(real)[None], voxels])).to(owner).sort(stable=True)
-    starts = pad(keys.diff() != 0, (1, 1), value=True).nonzero()[:, 0]
-    return (
-        torch.searchsorted(owner[order[starts[:-1]]], torch.arange(B + 1).to(owner)),
-        starts,
-        members.index_select(0, order),
-    )
+    B, device, members = clouds.sizes(points, bounds).clouds, points.device, None
+    flat = (points.cpu() if points.is_mps else points).flatten(0, -2).T
+    flat = flat.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    columns = flat.div_(flat.new_full((), size)).floor_()  # a GPU would multiply by the reciprocal of a plain number
+    if B > 1 or bounds is not None or not columns.numel() or not math.isfinite(sum((seen := _extents(columns))[1])):
+        owner = clouds_of(points, bounds).flatten()
+        members = (owner >= 0).nonzero()[:, 0]
+        if len(members) == 0:
+            return members.new_zeros(B + 1), members.new_zeros(1), members
+        columns = torch.cat([owner.to(columns)[None], columns]).index_select(1, members.to(columns.device))
+        seen = _extents(columns)
+    keys, order = _numbered(columns, *seen).to(device).sort(stable=True)
+    starts, numbers = pad(keys.diff() != 0, (1, 1), value=True).nonzero()[:, 0], torch.arange(B + 1, device=device)
+    if members is None:
+        return numbers * (len(starts) - 1), starts, order
+    members = members.index_select(0, order)
+    return torch.searchsorted(owner[members[starts[:-1]]], numbers), starts, members

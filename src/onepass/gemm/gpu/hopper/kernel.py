@@ -9,7 +9,7 @@ from onepass.gemm.gpu import epilogue
 from onepass.gemm.gpu.epilogue import Around
 from onepass.gemm.gpu.hopper.multiply import multiply, zeros
 from onepass.gemm.gpu.hopper.overlap import compute_overlapped
-from onepass.gemm.gpu.hopper.ring import produce
+from onepass.gemm.gpu.hopper.ring import advance, produce, x_stage, y_stage
 from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, indices, locate, work_for
 from onepass.gemm.gpu.hopper.write import cut, fetch_terms, write_piece
 from onepass.runtime.gpu_math import aligned, begin
@@ -36,10 +36,16 @@ def _compute_tile(
         pieces, ups = (), cut(sums[PARTS - 1], T.piece, T)
         for p in gl.static_range(1 if P.gated else PARTS):
             pieces += cut(sums[p], T.piece, T)
+        if P.low_rank:
+            mbarrier.wait(ring[2].index(slot), phase)
         for i in gl.static_range(len(pieces)):  # a piece at a time, to spare registers
             if T.swap or y0 + i * T.piece < e.N:
                 up = ups[i] if P.gated else pieces[i]
-                write_piece(pieces[i], up, fetched, x0, y0 + i * T.piece, outputs, e, i, ME, P, T, ALIGN)
+                factors = (x_stage(ring, slot, 0, ME, T), y_stage(ring, slot, 0, i, T)) if P.low_rank else None
+                write_piece(pieces[i], up, fetched, x0, y0 + i * T.piece, outputs, e, i, ME, P, T, ALIGN, factors)
+        if P.low_rank:
+            mbarrier.arrive(ring[3].index(slot))
+            slot, phase = advance(slot, phase, T)
     return slot, phase
 
 
@@ -79,13 +85,14 @@ def _consume(
 
 @gluon.jit(do_not_specialize=["M", "gate_repeat", "down", "across", "whole", "items", "steps"])
 def gemm_hopper(
-    x: gl.tensor, y: gl.tensor, out_tiles: gl.tensor, partials: gl.tensor, a_scale: gl.tensor, w_scale: gl.tensor,
+    x: gl.tensor, y: gl.tensor, out_tiles: gl.tensor, low: gl.tensor, up: gl.tensor, partials: gl.tensor,
+    a_scale: gl.tensor, w_scale: gl.tensor,
     bias: gl.tensor, gate: gl.tensor, residual: gl.tensor, out: gl.tensor, out_scale: gl.tensor, M: gl.tensor,
     N: gl.tensor, K: gl.tensor, gate_repeat: gl.tensor, gate_stride: gl.tensor, residual_stride: gl.tensor,
     down: gl.tensor, across: gl.tensor, whole: gl.tensor, items: gl.tensor, steps: gl.tensor,
     P: gl.constexpr, ALIGN: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`x`, `y` and `out_tiles` are TMA descriptors; the last is None where results are stored from registers."""
+    """The first five are TMA descriptors. `out_tiles` is None where results are stored from registers."""
     x_smem = gl.allocate_shared_memory(x.dtype, [T.stages * T.depth * T.consumers, 64, 128], x.layout)
     y_smem = gl.allocate_shared_memory(y.dtype, [T.stages * T.depth * T.parts, T.width, 128], y.layout)
     if T.staged:
@@ -102,25 +109,25 @@ def gemm_hopper(
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(empty.index(slot), count=T.consumers)
     hopper.fence_async_shared()
-    ring = (x_smem, y_smem, full, empty)
+    ring, sources = (x_smem, y_smem, full, empty), (x, y, low, up) if P.low_rank else (x, y)
     sizes = (down, across, whole, items, steps, M, N * P.halves if T.partial else N)
     around = (a_scale, w_scale, bias, gate, residual, out, out_scale, M, N, K, gate_repeat, gate_stride,
               residual_stride)  # fmt: skip
     if T.consumers == 1:
         gl.warp_specialize([
             (_consume, (ring, sizes, outputs, around, 0, P, T, ALIGN)),
-            (produce, (x, y, ring, sizes, T, ALIGN)),
+            (produce, (sources, ring, sizes, T, ALIGN)),
         ], [1], [40])  # fmt: skip
     elif T.consumers == 2:
         gl.warp_specialize([
             (_consume, (ring, sizes, outputs, around, 0, P, T, ALIGN)),
             (_consume, (ring, sizes, outputs, around, 1, P, T, ALIGN)),
-            (produce, (x, y, ring, sizes, T, ALIGN)),
+            (produce, (sources, ring, sizes, T, ALIGN)),
         ], [4, 1], [240, 24])  # fmt: skip
     else:
         gl.warp_specialize([
             (_consume, (ring, sizes, outputs, around, 0, P, T, ALIGN)),
             (_consume, (ring, sizes, outputs, around, 1, P, T, ALIGN)),
             (_consume, (ring, sizes, outputs, around, 2, P, T, ALIGN)),
-            (produce, (x, y, ring, sizes, T, ALIGN)),
+            (produce, (sources, ring, sizes, T, ALIGN)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip

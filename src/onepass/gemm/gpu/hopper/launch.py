@@ -35,10 +35,10 @@ def _bind_context(where: torch.device) -> None:
 
 
 class HopperLaunch(Launch):
-    """Called as the portable kernels' launches are."""
+    """Called as the portable kernels' launches are. For a low-rank term, `strides` end with its rank."""
 
     def __init__(
-        self, index: int, plan: Plan, problem: Problem, sizes: tuple[int, ...], strides: tuple[int, int], align: int
+        self, index: int, plan: Plan, problem: Problem, sizes: tuple[int, ...], strides: tuple[int, ...], align: int
     ) -> None:
         (M, N, K, *_), tile, units = sizes, plan.tile, device.facts(index).units
         work = schedule(tile, plan.splits, M, N, K, problem.halves, units)
@@ -53,13 +53,18 @@ class HopperLaunch(Launch):
             (*x, [64, 128]),
             (*y, [tile.width, 128]),
             ([M, N], [N, 1], [tile.piece, 64] if tile.swap else [64, tile.piece]),
+            *(
+                ([rows, rank], [rank, 1], [block, 64])
+                for rank in strides[2:]
+                for rows, block in ((M, 64), (N, tile.width))
+            ),
         )
         self._fields: dict[int, dict[str, Any]] = {}
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, *tensors: Any, factors: tuple[Any, Any] = (None, None)) -> None:
         a, w, *rest = tensors
         _bind_context(a.device)
-        super().__call__(*((w, a) if self._swap else (a, w)), rest[-2] if self._staged else None, *rest)
+        super().__call__(*((w, a) if self._swap else (a, w)), rest[-2] if self._staged else None, *factors, *rest)
 
     def _describe(self, position: int, tensor: Tensor) -> Any:
         """A descriptor. After the first, its checks are skipped: they cost more than the launch."""
@@ -74,11 +79,11 @@ class HopperLaunch(Launch):
         return made
 
     def _described(self, tensors: Any) -> list[Any]:
-        return [None if tensor is None else self._describe(i, tensor) for i, tensor in enumerate(tensors[:3])]
+        return [None if tensor is None else self._describe(i, tensor) for i, tensor in enumerate(tensors[:5])]
 
     def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
-        return self._described(tensors) + addresses[3:]
+        return self._described(tensors) + addresses[5:]
 
     def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
         plain = super().operands(tensors)
-        return self._described((*tensors[:2], plain[2])) + plain[3:]
+        return self._described((*tensors[:2], *plain[2:5])) + plain[5:]

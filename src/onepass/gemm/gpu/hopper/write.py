@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from onepass.gemm.gpu import epilogue
 from onepass.gemm.gpu.epilogue import Around
+from onepass.gemm.gpu.hopper.ring import in_16_bits
 from onepass.gemm.gpu.hopper.tiles import indices, sum_layout
 from onepass.runtime.gpu_math import prefetch
 
@@ -73,10 +74,16 @@ def _linear(sums: gl.tensor, a_scale: gl.tensor, terms: gl.tuple, e: Around, T: 
 def write_piece(
     sums: gl.tensor, up: gl.tensor, fetched: gl.tuple, x0: gl.tensor, left: gl.tensor, outputs: gl.tuple, e: Around,
     PIECE: gl.constexpr, ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr, ALIGN: gl.constexpr,
+    factors: gl.tuple = None,
 ) -> None:  # fmt: skip
     a_scale, terms = fetched
     rows, cols = indices(x0, left, T.piece, T)
     y = _linear(sums, a_scale, terms[PIECE * P.halves], e, T)
+    if P.low_rank:
+        low, wide = in_16_bits(factors[0], outputs[0].dtype), in_16_bits(factors[1], outputs[0].dtype)
+        y = gl.convert_layout(y, sum_layout(T.piece, 16), assert_trivial=True)
+        y = hopper.warpgroup_mma(low, wide.permute((1, 0)), y)
+        y = gl.convert_layout(y, sum_layout(T.piece, T.instruction), assert_trivial=True)
     if P.gated:
         up = _linear(up, a_scale, terms[2 * PIECE + 1], e, T)
     y = epilogue.combine(y, up, rows, cols, e, P, ALIGN == 128, T.swap)
