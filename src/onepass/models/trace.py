@@ -50,11 +50,14 @@ def is_setting(value: Any) -> bool:
     return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
 
 
+def original_class(module: Module) -> Any:
+    return getattr(type(module).forward, "unswapped", type(module))
+
+
 def original_forward(module: Module) -> Any:
     if "forward" in vars(module):
         raise Unknown("its forward was replaced on the instance")
-    forward = type(module).forward
-    return getattr(forward, "unswapped", type(module)).forward
+    return original_class(module).forward
 
 
 @cache

@@ -1,5 +1,6 @@
 """Steps of a block that run as one kernel each, around `QuantLinear` layers that `fusable` accepts. For inference."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,57 +42,84 @@ def read_alike(first: QuantLinear, *others: QuantLinear) -> bool:
     return all(kind == kinds[0] for kind in kinds) and (first.inputs != "stored" or not others)
 
 
-def _input_codes(layer: QuantLinear) -> torch.dtype | None:
-    integer = layer.codes.dtype == torch.int8
-    return None if layer.inputs != "row" else torch.int8 if integer else torch.float8_e4m3fn
+def _input_codes(layer: QuantLinear | None) -> torch.dtype | None:
+    if layer is None or layer.inputs != "row":
+        return None
+    return torch.int8 if layer.codes.dtype == torch.int8 else torch.float8_e4m3fn
 
 
 def normed(
-    layer: QuantLinear, x: Tensor, norm: Norm, residual: Tensor | None = None, gate: Tensor | None = None
-) -> tuple[Tensor | Quantized, Tensor]:
+    layer: QuantLinear | None, x: Tensor, norm: Norm, residual: Tensor | None = None, gate: Tensor | None = None
+) -> tuple[Any, Tensor]:
     """The norm of `residual + x * gate` as `layer` would quantise it, and that sum; with no residual, of `x` itself."""
-    codes, args = (
-        _input_codes(layer),
-        (x, norm.weight, norm.bias, residual, gate, 1, norm.centre, norm.offset, norm.eps),
-    )
-    if codes and layer.rotation:
-        result, total, _, scale = operators.rotated_norm(*args, codes, False, layer.rotation)
+    codes, rotation = _input_codes(layer), None if layer is None else layer.rotation
+    args = x, norm.weight, norm.bias, residual, gate, 1, norm.centre, norm.offset, norm.eps
+    if codes and rotation:
+        result, total, _, scale = operators.rotated_norm(*args, codes, False, rotation)
     else:
         result, total, _, scale = operators.norm(*args, codes or x.dtype, False)
-    return unchecked(result, scale, "row", x.dtype, layer.rotation) if codes else result, x if total is None else total
+    return unchecked(result, scale, "row", x.dtype, rotation) if codes else result, x if total is None else total
 
 
-def join(gate: QuantLinear, up: QuantLinear) -> None:
-    """Lay the two weights end to end, if one product can serve both. Each layer's tensors become views."""
-    if gate.per != "row" or up.per != "row" or gate.bias is not None or up.bias is not None or _joint(gate, up):
+def end_to_end(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of matrices, or a view if they already lie so."""
+    first, storage, at = parts[0], parts[0].untyped_storage(), parts[0].storage_offset()
+    for part in parts:
+        if part.untyped_storage() is not storage or part.storage_offset() != at or not part.is_contiguous():
+            return torch.cat(list(parts))
+        at += part.numel()
+    return first.as_strided((sum(map(len, parts)), first.shape[1]), (first.shape[1], 1))
+
+
+def join(*layers: Any) -> None:
+    """Lay the weights end to end, if one product can serve them all. Each layer's tensors become views."""
+    if len(set(layers)) < max(2, len(layers)) or not all(isinstance(layer, QuantLinear) for layer in layers):
         return
-    kinds = [(layer.codes.dtype, layer.codes.shape, layer.codes.device) for layer in (gate, up)]
-    if kinds[0] == kinds[1] and read_alike(gate, up):
+    kinds = {(each.per, each.in_features, each.codes.dtype, each.codes.device, each.bias is None) for each in layers}
+    if len(kinds) == 1 and layers[0].per == "row" and read_alike(*layers):
         with torch.inference_mode(False):
-            codes, scale = torch.cat([gate.codes, up.codes]), torch.cat([gate.scale, up.scale])
-            (gate.codes, up.codes), (gate.scale, up.scale) = codes.chunk(2), scale.chunk(2)
-        gate._joint = codes, scale, gate.codes, gate.scale, up.codes, up.scale
+            codes, scale = end_to_end([each.codes for each in layers]), end_to_end([each.scale for each in layers])
+            sizes = [layer.out_features for layer in layers]
+            for layer, *parts in zip(layers, codes.split(sizes), scale.split(sizes), strict=True):
+                layer.codes, layer.scale = parts
+        layers[0]._joint = codes, scale, [(layer.codes, layer.scale) for layer in layers]
 
 
-def _joint(gate: QuantLinear, up: QuantLinear) -> Quantized | None:
-    if gate._joint is None:
+def _joint(layers: Sequence[QuantLinear]) -> tuple[Quantized, Tensor | None] | None:
+    """The weight and the bias of all, if they are as `join` left them."""
+    first = layers[0]
+    if first._joint is None or len(first._joint[2]) != len(layers):
         return None
-    codes, scale, *parts = gate._joint
-    same = parts[0] is gate.codes and parts[1] is gate.scale and parts[2] is up.codes and parts[3] is up.scale
-    return unchecked(codes, scale, "row", gate._dtype, gate.rotation) if same else None
+    codes, scale, parts = first._joint
+    biases: list[Any] = []
+    for layer, part in zip(layers, parts, strict=True):
+        if part[0] is not layer.codes or part[1] is not layer.scale or (layer.bias is None) != (first.bias is None):
+            return None
+        biases.append(layer.bias)
+    weight = unchecked(codes, scale, "row", first._dtype, first.rotation)
+    return weight, None if biases[0] is None else torch.cat(biases)
+
+
+def projected(a: Tensor | Quantized, layers: Sequence[QuantLinear]) -> Sequence[Tensor]:
+    """Each layer's result, from one product if they are joined. They must `read_alike`."""
+    dtype, a = result_type(a), layers[0]._encoded(a)
+    if (joint := _joint(layers)) is None:
+        return [layer._product(a, dtype) for layer in layers]
+    whole: Any = scaled_linear(a, *joint, out_dtype=dtype)
+    return whole.split_with_sizes([layer.out_features for layer in layers], -1)
 
 
 def hidden(
-    a: Tensor | Quantized, up: QuantLinear, activation: str, down: QuantLinear, gate: QuantLinear | None = None
+    a: Tensor | Quantized, up: QuantLinear, activation: str, down: QuantLinear | None, gate: QuantLinear | None = None
 ) -> Tensor | Quantized:
     """`activation(up(a))`, or `activation(gate(a)) * up(a)`: as codes, unless `down` must quantise it itself.
 
     A gate and `up` must `read_alike`, unless `a` is a plain tensor.
     """
-    options = {"quantize_to": None if down.rotation else _input_codes(down)}
+    options: dict[str, Any] = {"quantize_to": None if down is None or down.rotation else _input_codes(down)}
     if gate is None:
         return up._product(a, activation=activation, **options)
-    if activation in _GATED_FORM and (both := _joint(gate, up)) is not None:
+    if activation in _GATED_FORM and (joint := _joint((gate, up))) is not None:
         form, dtype = _GATED_FORM[activation], result_type(a)
-        return scaled_linear(up._encoded(a), both, activation=form, out_dtype=dtype, **options)
+        return scaled_linear(up._encoded(a), *joint, activation=form, out_dtype=dtype, **options)
     return gate._product(a, activation=activation, gate=up._product(a), **options)

@@ -1,0 +1,163 @@
+"""Benchmarks of whole models with random weights: `quantize_model` beside bfloat16, and beside torchao's FP8."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import onepass
+from onepass.bench.case import Case, Race, Timed, installed, name_of, relative_error
+
+Built = tuple[nn.Module, Callable[[Any], Timed]]  # a model, and what readies a forward of it or of a converted copy
+_BLOCKS = ("ViTLayer", "FluxTransformerBlock", "FluxSingleTransformerBlock", "LlamaDecoderLayer")
+_CONTEXT = 1024  # tokens that a decoded one attends to
+# Against bfloat16. Random weights pass on the rounding of every layer, and a wrong result is off by 1 or so.
+_TOLERANCES = {torch.float8_e4m3fn: 0.3, torch.int8: 0.12}
+
+
+def _made(make: Callable[[], nn.Module]) -> nn.Module:
+    """In bfloat16, but for the buffers that a model keeps in float32."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        return make().eval()
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _randn(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def _vit(full: bool) -> Built:
+    library = importlib.import_module("transformers")
+    width, heads, layers, batch, side = (1280, 16, 8, 64, 224) if full else (256, 4, 1, 2, 28)
+    config = library.ViTConfig(
+        hidden_size=width, intermediate_size=4 * width, num_attention_heads=heads, num_hidden_layers=layers,
+        image_size=side, patch_size=14,
+    )  # fmt: skip
+    pixels = _randn(batch, 3, side, side)
+    return _made(partial(library.ViTModel, config, add_pooling_layer=False)), lambda model: lambda: model(pixels)[0]
+
+
+def _flux(full: bool) -> Built:
+    library = importlib.import_module("diffusers.models.transformers.transformer_flux")
+    heads, count, image, text = (24, 2, 4096, 512) if full else (2, 1, 16, 8)
+    kinds = [library.FluxTransformerBlock] * count + [library.FluxSingleTransformerBlock] * count
+    blocks = _made(lambda: nn.ModuleList(kind(heads * 128, heads, 128) for kind in kinds))
+    tokens, time = (_randn(1, text, heads * 128), _randn(1, image, heads * 128)), _randn(1, heads * 128)
+    angles = (torch.rand(text + image, 64) * 2 * torch.pi).repeat_interleave(2, 1)
+    positions = angles.cos(), angles.sin()
+
+    def forward(model: Any) -> Tensor:
+        words, patches = tokens
+        for block in model:
+            words, patches = block(patches, words, time, positions)
+        return patches
+
+    return blocks, lambda model: partial(forward, model)
+
+
+def _llama_model(full: bool) -> Any:
+    library = importlib.import_module("transformers")
+    heads, hidden, layers = (32, 14336, 4) if full else (4, 512, 1)
+    config = library.LlamaConfig(
+        hidden_size=heads * 128, intermediate_size=hidden, num_attention_heads=heads, num_key_value_heads=heads // 4,
+        num_hidden_layers=layers, vocab_size=16, max_position_embeddings=8192,
+    )  # fmt: skip
+    return _made(partial(library.LlamaModel, config))
+
+
+def _layers(model: Any, x: Tensor, positions: Tensor, options: list[dict[str, Any]]) -> Tensor:
+    """The model's own forward builds its mask, which may wait for the device."""
+    angles = model.rotary_emb(x, positions)
+    for layer, own in zip(model.layers, options, strict=True):
+        x = layer(x, attention_mask=None, position_embeddings=angles, **own)
+    return model.norm(x)
+
+
+def _llama(full: bool) -> Built:
+    model, tokens = _llama_model(full), 4096 if full else 16
+    x, positions = _randn(1, tokens, model.config.hidden_size), torch.arange(tokens)[None]
+    return model, lambda model: partial(_layers, model, x, positions, [{}] * len(model.layers))
+
+
+class _FilledCache:
+    """One layer's static cache, whose last place each call overwrites. transformers' own would overflow."""
+
+    def __init__(self, heads: int, context: int) -> None:
+        self.keys, self.values = _randn(1, heads, context, 128), _randn(1, heads, context, 128)
+        self.place = torch.tensor([context - 1])
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self.keys.index_copy_(2, self.place, k), self.values.index_copy_(2, self.place, v)
+
+
+def _decode(full: bool) -> Built:
+    model, context = _llama_model(full), _CONTEXT if full else 16
+    name = "cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values"
+    caches = [{name: _FilledCache(model.config.num_key_value_heads, context)} for _ in model.layers]
+    x, position = _randn(1, 1, model.config.hidden_size), torch.tensor([[context - 1]])
+    return model, lambda model: partial(_layers, model, x, position, caches)
+
+
+def _compiled(model: nn.Module) -> nn.Module:
+    """Block by block, so that those of one kind share their code."""
+    for module in model.modules():
+        if type(module).__name__ in _BLOCKS:
+            module.compile(dynamic=False, fullgraph=True)
+    return model
+
+
+def _race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.device, compiling: bool) -> Race:
+    with device:
+        model, ready = build(device.type == "cuda")
+    ours = deepcopy(model)
+    onepass.quantize_model(ours, dtype)
+
+    def timed(model: nn.Module) -> Timed:
+        # The limit is for each function, and the blocks of all the candidates enter through the same one.
+        return torch._dynamo.config.patch(recompile_limit=64)(torch.no_grad()(ready(model)))
+
+    def torchao() -> Timed | None:
+        if (library := installed("torchao.quantization", device)) is None:
+            return None
+        # Its settings for Inductor are global, and would change the other candidates.
+        config = library.Float8DynamicActivationFloat8WeightConfig(
+            granularity=library.PerRow(), set_inductor_config=False
+        )
+        library.quantize_(twin := deepcopy(model), config)
+        return timed(_compiled(twin))
+
+    peers: dict[str, Callable[[], Timed | None]] = {"bf16": lambda: timed(model)}
+    if compiling:
+        peers["compiled bf16"] = lambda: timed(_compiled(deepcopy(model)))
+        peers["compiled torchao"] = torchao
+        peers["onepass compiled"] = lambda: timed(_compiled(deepcopy(ours)))
+    return Race(
+        timed(ours), lambda: relative_error([timed(ours)()], [timed(model)().double()]), _TOLERANCES[dtype], peers
+    )
+
+
+_MODELS = [
+    ("ViT-H, 8 layers, batch 64", "transformers", _vit),
+    ("Flux, 2 + 2 blocks, 4608 tokens", "diffusers", _flux),
+    ("Llama-8B, 4 layers, 4096 tokens", "transformers", _llama),
+    ("Llama-8B, 4 layers, 1 token", "transformers", _decode),
+]
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    """A quick run, like one on a CPU, compiles nothing."""
+    gpu = device.type == "cuda"
+    for title, library, build in _MODELS:
+        for dtype in _TOLERANCES if find_spec(library) else ():
+            shape = f"{title if gpu else 'a tiny ' + build.__name__[1:]}, {name_of(dtype)}"
+            compiling = gpu and not quick and dtype != torch.int8
+            yield Case("quantize_model", shape, partial(_race, build, dtype, device, compiling))

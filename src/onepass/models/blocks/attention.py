@@ -1,0 +1,170 @@
+"""Running a library's own attention on codes, with one product for q, k and v, and one pass for their positions.
+
+Caches, masks and attention kernels change from release to release, so that code is run as it is, on a stand-in.
+"""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onepass.models.blocks import steps
+from onepass.models.blocks.plan import Plan
+from onepass.models.blocks.rotary import reference, rotary_into
+from onepass.models.trace import PLAIN, original_class
+from onepass.nn import fused
+
+_CROSSING = ("encoder_hidden_states", "encoder_attention_mask")
+_ROTARY = "apply_rotary_pos_emb"
+
+
+@cache
+def _readers(forward: Any) -> tuple[str, ...]:
+    """The children that `forward` hands its input to; none if it does anything else with it that codes do not allow."""
+    try:
+        function: Any = ast.parse(textwrap.dedent(inspect.getsource(forward))).body[0]
+        own, input = (arg.arg for arg in function.args.args[:2])
+    except (OSError, TypeError, SyntaxError, AttributeError, ValueError):
+        return ()
+    for node in ast.walk(function):  # these need the module itself
+        stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == own
+        if stored or (isinstance(node, ast.Name) and node.id == "super"):
+            return ()
+    uses = [
+        (child, node) for node in ast.walk(function) for child in ast.iter_child_nodes(node)
+        if isinstance(child, ast.Name) and child.id == input
+    ]  # fmt: skip
+    # Past the first assignment to it, the name is another value's.
+    ends = [node.end_lineno or 0 for use, node in uses if isinstance(node, ast.Assign) and use in node.targets]
+    names = []
+    for use, node in sorted(uses, key=lambda pair: pair[0].lineno):
+        if ends and (use.lineno > min(ends) or isinstance(use.ctx, ast.Store)):
+            continue
+        if isinstance(node, ast.Call) and node.args == [use] and not node.keywords:
+            holder, _, name = ast.unparse(node.func).partition(".")
+            if holder != own or not name.isidentifier():
+                return ()
+            names.append(name)
+        elif not (isinstance(node, ast.Attribute) and node.attr in ("shape", "dtype", "device")):
+            return ()
+    return tuple(dict.fromkeys(names))
+
+
+def _rotary(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 4 or kwargs or not all(type(x) in PLAIN for x in args):
+        return original(*args, **kwargs)
+    q, k, cos, sin = args
+    if q.dim() == k.dim() == 4 and all(x.dtype == q.dtype and x.device == q.device for x in args):
+        B, _, T, D = q.shape
+        if k.shape == (B, k.shape[1], T, D) and sin.shape == cos.shape in ((B, T, D), (1, T, D)) and D % 2 == 0:
+            results = q.new_empty(B, T, q.shape[1], D), k.new_empty(B, T, k.shape[1], D)
+            rotary_into(q.transpose(1, 2), k.transpose(1, 2), None, None, cos, sin, None, False, *results)
+            return results[0].transpose(1, 2), results[1].transpose(1, 2)
+    return original(*args)
+
+
+def _turns_halves(function: Any) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    q, k, cos, sin = torch.rand(4, 2, 3, 5, 8, generator=generator, dtype=torch.float32, device="cpu")
+    cos, sin = cos[:, 0], sin[:, 0]
+    wanted = [reference.turned(x.transpose(1, 2), None, cos, sin, None, False).transpose(1, 2) for x in (q, k)]
+    try:
+        return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(function(q, k, cos, sin), wanted, strict=True))
+    except Exception:
+        return False
+
+
+@cache
+def _with_rotary(forward: Any) -> Any:
+    """A copy of `forward`, and of its decorators, that finds our kernel under the name of transformers' function."""
+    if not isinstance(forward, FunctionType):
+        return forward
+    names, cells = forward.__globals__, forward.__closure__
+    if (inner := getattr(forward, "__wrapped__", None)) is not None:
+        cells = tuple(CellType(_with_rotary(inner)) if cell.cell_contents is inner else cell for cell in cells or ())
+    elif _ROTARY in forward.__code__.co_names and _turns_halves(names.get(_ROTARY)):
+        names = names | {_ROTARY: partial(_rotary, names[_ROTARY])}
+    else:
+        return forward
+    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+class _Result:
+    """Stands in for a layer whose product is already made."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    def __call__(self, input: Any) -> Tensor:
+        return self.value
+
+
+class _StandIn:
+    def __init__(self, module: nn.Module, results: dict[str, _Result]) -> None:
+        self._module, self._results = module, results
+
+    def __getattr__(self, name: str) -> Any:
+        return self._results[name] if name in self._results else getattr(self._module, name)
+
+
+class Attending(Plan):
+    """A block that passes all its other arguments on to its attention, whose role is "attend"."""
+
+    def add_attention(self, block: nn.Module, path: str) -> None:
+        self.add(block, "attention", path, "attend")
+        attention = block.get_submodule(path)
+        self.attention = original_class(attention)
+        forward = self.attention.forward
+        theirs = inspect.signature(forward).parameters
+        self.passed = {
+            name: value for name, value in self.defaults.items()
+            if name not in _CROSSING and (value is not None or (name in theirs and theirs[name].default is not None))
+        }  # fmt: skip
+        self.keyword: str | None = None  # for the input, if the block names it: hooks can tell
+        self.readers = tuple(name for name in _readers(forward) if getattr(attention, name, None) is not None)
+        if not all(steps.sizes(getattr(attention, name)) for name in self.readers):
+            self.readers = ()
+        self.groups.append(tuple(f"{path}.{name}" for name in self.readers))
+        if not self.readers:
+            self.title += ", but its attention quantises its own input"
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any] | None:
+        if given.get(_CROSSING[0]) is not None:
+            return None
+        return {**self.passed, **{name: value for name, value in given.items() if name not in _CROSSING}}
+
+    def projections(self, attention: Any) -> Sequence[Any]:
+        """The layers that can share one quantised input, if any."""
+        if type(attention) is not self.attention or attention._forward_pre_hooks or "forward" in attention.__dict__:
+            return ()
+        # Once asked for any inner result, transformers leaves hooks for good. They read nothing but the output.
+        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in attention._forward_hooks.values()):
+            return ()
+        layers = [attention._modules.get(name) for name in self.readers]
+        return layers if steps.share(layers) else ()
+
+    def attend(self, attention: Any, layers: Sequence[Any], a: steps.Input, options: dict[str, Any]) -> Tensor:
+        if not layers:
+            result = attention(a, **options) if self.keyword is None else attention(**{self.keyword: a}, **options)
+        else:
+            results = dict(zip(self.readers, [_Result(each) for each in fused.projected(a, layers)], strict=True))
+            forward = self.attention.forward
+            forward = forward if torch.compiler.is_compiling() else _with_rotary(forward)  # a compiler fuses it too
+            result = forward(_StandIn(attention, results), a, **options)
+            for hook in attention._forward_hooks.values():
+                hook(attention, (a,), result)
+        return result if isinstance(result, Tensor) else result[0]
+
+    def samples(self, block: nn.Module, random: Callable[..., Tensor]) -> Iterator[dict[str, Any]]:
+        width = (steps.sizes(block.get_submodule(self.members["down"].path)) or (0, 0))[1]
+        every = [name for name in self.positional if name not in _CROSSING] + ["anything_else"] * self.open
+        for names in self.required, every:
+            yield {name: object() for name in names} | {self.required[0]: random(2, 3, width)}

@@ -1,0 +1,146 @@
+"""Which linear layers become 8-bit, and why the others do not."""
+
+import dis
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from onepass.models.trace import PLAIN, original_class
+from onepass.nn import fused
+from onepass.nn.linear import weight_of
+from onepass.runtime import checks
+
+_HEAD = re.compile(r"(lm_|mlm_)?heads?(_dist)?|classifier|score|qa_outputs")
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ALLOWED = ("dtype", "device", "shape")  # which an 8-bit weight has too
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or (type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
+
+
+def _reachable(cls: Any) -> Iterator[CodeType]:
+    """The code of `forward`, and of the methods that it names, however indirectly."""
+    names, pending = {"forward"}, ["forward"]
+    while pending:
+        name = pending.pop()
+        methods = [vars(base).get(name) for base in cls.__mro__ if base is not nn.Module]
+        methods = [inspect.unwrap(getattr(method, "fget", method)) for method in methods]
+        codes = [method.__code__ for method in methods if isinstance(method, FunctionType)]
+        while codes:
+            yield (code := codes.pop())
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            pending += set(code.co_names) - names
+            names.update(code.co_names)
+
+
+@cache
+def _weights_read(cls: Any) -> set[str]:
+    """For each `x.a.b.weight` whose values the forward uses, "a.b"; or "" if no attribute says whose weight it is."""
+    found = set()
+    for code in _reachable(cls):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        attributes: list[Any] = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
+        for end, name in enumerate(attributes):
+            if name == "weight" and attributes[end + 1] not in _ALLOWED:
+                start = next(i for i in range(end, 0, -1) if attributes[i - 1] is None)
+                own = start == end and steps[start - 1].argval == "self"
+                if not own and steps[start - 2].argval != "isinstance":  # T5 asks whether it is a tensor at all
+                    found.add(".".join(attributes[start:end]))
+    return found
+
+
+def _ancestry(name: str) -> list[str]:
+    """From the model itself down to `name`."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts) + 1)]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return bool(name) and (fnmatchcase(name, pattern) or fnmatchcase(name, "*." + pattern))
+
+
+def _patterns(skip: Any, names: Iterable[str]) -> list[str]:
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold module names or globs, got {type(pattern).__name__}")
+        if not any(_matches(name, pattern) for name in names):
+            raise ValueError(f"skip must hold names or globs that match model.named_modules(), got {pattern!r}")
+    return patterns
+
+
+class Choice:
+    """`chosen` lists the names that each layer to convert goes by, and `left` the reasons for the others."""
+
+    def __init__(self, model: nn.Module, skip: Any, min_features: int) -> None:
+        if _is_linear(model):
+            raise TypeError("model must hold its linear layers, got a bare one: use onepass.nn.QuantLinear(model)")
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._patterns, self._least = _patterns(skip, self._modules), min_features
+        self._heads, self._owners, names = set(), defaultdict(set), defaultdict(list)
+        for name, module in self._modules.items():
+            names[module].append(name)
+            for parameter in module._parameters.values():
+                self._owners[id(parameter)].add(module)
+            for getter in "get_output_embeddings", "get_classifier":
+                with suppress(AttributeError, NotImplementedError, TypeError):
+                    self._heads.add(getattr(module, getter)())
+        self._narrow = any(parameter.dtype == torch.float16 for parameter in model.parameters())
+        self.chosen: list[list[str]] = []
+        self.left: dict[str, str] = {}
+        for module, known_as in names.items():
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+                self.left[known_as[0]] = "it is an embedding"
+            elif _is_linear(module):
+                reasons = [*map(self._by_place, known_as), self._by_nature(module)]
+                if reason := next(filter(None, reasons), None):
+                    self.left[known_as[0]] = reason
+                else:
+                    self.chosen.append(known_as)
+        del self._modules, self._heads, self._owners  # or they would keep the weights that are replaced
+
+    def _by_place(self, name: str) -> str | None:
+        line = _ancestry(name)
+        for pattern in self._patterns:
+            if any(_matches(above, pattern) for above in line):
+                return f"skip has {pattern!r}"
+        if any(self._modules[above] in self._heads or _HEAD.fullmatch(above.rpartition(".")[2]) for above in line):
+            return "it is a head"
+        parent = next((above for above in line[-2::-1] if not isinstance(self._modules[above], _LISTS)), None)
+        for above in line[:-1]:
+            cls = original_class(self._modules[above])
+            if any(f".{name}".endswith(f".{path}") if path else above == parent for path in _weights_read(cls)):
+                return f"{cls.__name__} reads its weight directly"
+        return None
+
+    def _by_nature(self, layer: Any) -> str | None:
+        cls = type(layer)
+        if is_parametrized(layer):
+            return "its weight is parametrized"
+        if isinstance(layer, nn.Linear) and (
+            cls.forward is not nn.Linear.forward or cls.__call__ is not nn.Module.__call__
+        ):
+            return "it has a forward of its own"
+        if not fused.unwatched(layer) or layer._backward_hooks or layer._backward_pre_hooks:
+            return "it has hooks"
+        weight = weight_of(layer)
+        if weight is None or type(layer.weight) not in PLAIN or weight.dtype not in checks.FLOATS or weight.is_sparse:
+            return "its weight is not a plain float tensor"
+        if len(self._owners[id(layer.weight)]) > 1:
+            return "its weight is tied to another module's"
+        if self._narrow and weight.dtype == torch.float32:
+            return "it is kept in float32 in a float16 model"
+        if min(weight.shape) < max(self._least, 1):
+            return f"it has fewer than {max(self._least, 1)} inputs or outputs"
+        return "its inputs are not a multiple of 16" if weight.shape[1] % 16 else None

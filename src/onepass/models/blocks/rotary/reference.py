@@ -1,0 +1,23 @@
+"""Rotary position embedding in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+
+def turned(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None, interleaved: bool) -> Tensor:
+    wide = x.float()
+    if eps is not None:
+        wide = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    if weight is not None:
+        wide = wide * weight
+    pairs, side = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    a, b = wide.unflatten(-1, pairs).unbind(side)
+    return (wide * cos[:, :, None] + torch.stack([-b, a], side).flatten(-2) * sin[:, :, None]).to(x.dtype)
+
+
+def rotary_into(
+    q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
+    eps: float | None, interleaved: bool, q_out: Tensor, k_out: Tensor,
+) -> None:  # fmt: skip
+    q_out.copy_(turned(q, q_weight, cos, sin, eps, interleaved))
+    k_out.copy_(turned(k, k_weight, cos, sin, eps, interleaved))

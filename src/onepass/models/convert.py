@@ -1,0 +1,75 @@
+"""Turning a model's linear layers into 8-bit ones, and fusing the blocks around them."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from onepass.models import blocks
+from onepass.models.blocks.choice import Choice
+from onepass.models.report import Report
+from onepass.models.swap import accelerate
+from onepass.models.trace import Unknown
+from onepass.nn.linear import QuantLinear
+from onepass.quant.constants import CODE_TYPES, FORMATS
+from onepass.runtime import checks
+
+
+def _describe(layer: QuantLinear) -> str:
+    kind = "INT8" if layer.codes.dtype == torch.int8 else f"FP8 {FORMATS[layer.codes.dtype].name}"
+    return kind + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
+
+
+def fuse_blocks(model: nn.Module) -> Report:
+    """Fuse the known blocks around the `QuantLinear` layers that `model` has now, and `accelerate` the rest."""
+    report, skipped = Report(), set()
+    for name, module in model.named_modules():
+        if isinstance(module, QuantLinear):
+            report.swapped[name] = _describe(module)
+        elif any(isinstance(inner, QuantLinear) for inner in module.modules()):
+            try:
+                if (plan := blocks.plan_for(module)) is not None:
+                    blocks.follow(module, plan)
+                    report.swapped[name] = plan.title
+                    skipped |= {name, *(f"{name}.{m.path}".lstrip(".") for m in plan.members.values() if m.cls)}
+            except Unknown as reason:
+                report.left[name] = f"not fused: {reason}"
+    rest = accelerate(model)  # within fused blocks too, for the calls that they leave to their own forward
+    report._classes = rest._classes
+    for ours, theirs in (report.swapped, rest.swapped), (report.left, rest.left):
+        ours |= {name: outcome for name, outcome in theirs.items() if name not in skipped and name not in ours}
+    return report
+
+
+def _after_activations(model: nn.Module) -> set[int]:
+    """The layers whose input a fused block's product can write as codes."""
+    found = set()
+    for module in model.modules():
+        with suppress(Unknown):
+            if (plan := blocks.plan_for(module)) is not None:
+                found |= {id(module.get_submodule(path)) for path in plan.downs}
+    return found
+
+
+def quantize_model(
+    model: nn.Module, dtype: torch.dtype, *, skip: str | Iterable[str] = (), min_features: int = 256
+) -> Report:
+    """Gives the linear layers of `model` 8-bit weights and fuses its known blocks, in place. Returns a report.
+
+    Embeddings and heads are left, as are layers with fewer than `min_features` inputs or outputs. `skip` leaves more:
+    each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checks.dtype("dtype", dtype, CODE_TYPES)
+    choice = Choice(model, skip, checks.count("min_features", min_features))
+    plain = _after_activations(model) if dtype == torch.int8 else set()
+    for names in choice.chosen:  # by name, so that nothing here keeps a replaced layer alive
+        layer = model.get_submodule(names[0])
+        layer = QuantLinear(layer, dtype, rotation=None if id(layer) in plain else "auto")
+        for name in names:
+            model.set_submodule(name, layer)
+    report = fuse_blocks(model)
+    report.left = choice.left | report.left
+    return report
