@@ -164,6 +164,20 @@ def test_farthest_points_of_random_batches(by, form, axes, dtype, monkeypatch):
         assert ours == [i + base if i >= 0 else -1 for i in oracles.farthest(part, count, start)]
 
 
+def test_a_packed_batch_of_large_and_small_clouds(on_triton, monkeypatch):
+    if on_triton.interpreted:
+        monkeypatch.setattr(plan, "HELD_BYTES", 4 * 64)
+    points = [torch.rand(size, 3) for size in ([5, 90, 64] if on_triton.interpreted else [5, 9000, 8192, 300])]
+    cloud, options, bases = batch(on_triton, "point", points, "packed")
+    expected = [[base + i for i in oracles.farthest(part, 3)] for part, base in zip(points, bases, strict=False)]
+    assert onepass.farthest_points(cloud, 3, **options).tolist() == expected
+
+
+def test_one_large_cloud_among_many_small_ones_is_not_searched_by_brute_force():
+    size = clouds.sizes(torch.empty(10**6, 3, device="meta"), torch.empty(10**5))
+    assert plan.uses_grid(size.parts, size.each, size.each) and plan.uses_tree(size.parts, size.each, size.each)
+
+
 def test_farthest_points_whatever_the_scale(by):
     assert onepass.farthest_points(by([[0.0, 0], [300, 0], [1000, 0]]), 2).tolist() == [0, 2]
     points = by(torch.rand(1, 50, 3))

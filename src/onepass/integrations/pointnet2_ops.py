@@ -3,7 +3,7 @@
 from onepass.integrations import pointnet2_ops as pointnet2_utils
 """
 
-import struct
+import ctypes
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
 def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
     """(B, npoint, nsample): the first points strictly inside each ball, then its first again; 0 for an empty ball."""
     _three(xyz=xyz, new_xyz=new_xyz)
-    (single,) = struct.unpack("f", struct.pack("f", checks.non_negative("radius", radius)))  # as that library takes it
+    single = ctypes.c_float(checks.non_negative("radius", radius)).value  # as that library takes it
     indices = neighbors.ball_query(xyz, new_xyz, single, nsample, select="first", inclusive=False)
     return torch.where(indices >= 0, indices, indices[..., :1].clamp(min=0)).int()
 

@@ -34,9 +34,13 @@ class Sizes(NamedTuple):
         return plan.table_bits(self.width or self.rows)
 
     @property
+    def parts(self) -> int:
+        """The equal clouds that planners should assume. One cloud of a packed batch may hold nearly all of it."""
+        return max(1, self.clouds if self.width else min(self.clouds, 64))
+
+    @property
     def each(self) -> int:
-        """Rows in an average cloud."""
-        return -(-self.rows // max(self.clouds, 1))
+        return -(-self.rows // self.parts)
 
 
 def sizes(points: Tensor, bounds: Tensor | None) -> Sizes:

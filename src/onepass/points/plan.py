@@ -101,13 +101,18 @@ class Sampling:
     reason: str
 
 
-def sampling(width: int, itemsize: int, gpu: Device) -> Sampling:
-    if width * itemsize <= HELD_BYTES:
+def sampling(largest: int, mean: int, itemsize: int, gpu: Device) -> list[Sampling]:
+    """A packed batch, whose sizes the host cannot see, may get both kernels: each takes the clouds that suit it."""
+    fits, plans = HELD_BYTES // itemsize, []
+    if mean <= fits:
+        width = largest if largest <= fits else min(2 * mean, fits)
         warps = min(max(next_power_of_2(width) // 256, 1), 8)
-        return Sampling(next_power_of_2(cdiv(width, 32 * warps)), warps, 0, "a cloud fits in registers")
-    warps = 2 if gpu.arch == "interpreter" else 32 if gpu.warp == 32 and itemsize == 4 else 16
-    unroll = min(4, cdiv(width, FAN * 32 * warps))
-    return Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change")
+        plans.append(Sampling(next_power_of_2(cdiv(width, 32 * warps)), warps, 0, "a cloud fits in registers"))
+    if largest > fits:
+        warps = 2 if gpu.arch == "interpreter" else 32 if gpu.warp == 32 and itemsize == 4 else 16
+        unroll = min(4, cdiv(mean, FAN * 32 * warps))
+        plans.append(Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change"))
+    return plans
 
 
 def list_tile(C: int, itemsize: int, k: int = 0) -> tuple[int, int]:

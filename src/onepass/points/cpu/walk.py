@@ -23,7 +23,7 @@ def prepare(
     size = clouds.sizes(points, bounds)
     if starts is None or cells is None:
         starts, cells = points.new_empty(0, dtype=torch.int32), points.new_empty((0, 4))
-        if plan.cpu_uses_grid(size.each, Q // max(size.clouds, 1)):
+        if plan.cpu_uses_grid(size.each, Q // size.parts):
             starts, cells = clouds.empty_grid(points, bounds)
             point_grid(points, bounds, r2, starts, cells)
     limit = rounded(r2, points)

@@ -91,7 +91,7 @@ def _searching(
     given, searched, centres = clouds.laid_out(points, queries, point_bounds, query_bounds)
     if 0 in (searched.rows, centres.rows, searched.clouds):
         return None
-    if starts is None and plan.uses_grid(searched.clouds, searched.each, centres.each):
+    if starts is None and plan.uses_grid(searched.parts, searched.each, centres.each):
         starts, cells = grid.build(given[0], given[1], r2, None)
     launch = _launch(
         points.get_device(), searched, centres, points.dim() == 2, points.shape[-1], queries is None,

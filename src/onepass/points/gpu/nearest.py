@@ -93,7 +93,7 @@ def nearest_neighbors(
         distances.fill_(float("inf"))
         indices.fill_(-1)
         return
-    if records is None and plan.uses_tree(searched.clouds, searched.each, centres.each):
+    if records is None and plan.uses_tree(searched.parts, searched.each, centres.each):
         records, boxes = tree.build(*given[:2])
     strides = None if records is None or boxes is None else (records.stride(0), boxes.stride(0))
     launch = _launch(

@@ -161,7 +161,7 @@ def _launch(
     index: int, itemsize: int, searched: clouds.Sizes, centres: clouds.Sizes, axes: int, C: int, stride: int,
     radii: tuple[float, float], inclusive: bool, reduce: str, weighted: bool,
 ) -> tuple[plan.Search, Launch]:  # fmt: skip
-    chosen = plan.search(searched.clouds, searched.each, centres.each, C, itemsize, device.facts(index))
+    chosen = plan.search(searched.parts, searched.each, centres.each, C, itemsize, device.facts(index))
     strips = max(1, layout.cdiv(C, chosen.channels))
     return chosen, Launch(
         pool_search, index, (layout.cdiv(chosen.programs, strips), strips), chosen.reason, *searched, *centres[1:], C,

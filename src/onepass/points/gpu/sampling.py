@@ -68,6 +68,7 @@ def farthest_held(
     """A sample's own key becomes 0, so none has to be struck off until all that remain are copies of samples."""
     begin()
     first, last, begun, end, wanted = _task(bounds, starts, sample_bounds, (clouds, width, rows), total, start, PACKED)
+    end = end if last - first <= HELD * WARPS * 32 else begun
     row, base = first + tl.arange(0, HELD * WARPS * 32), first if LOCAL else 0
     x, y, z = coordinates(points, tl.minimum(row, rows - 1), AXES)
     real = (row < last) & (x == x)
@@ -91,20 +92,22 @@ def farthest_held(
             keys = tl.where(row == winner, -1, keys)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "smallest"])
 def farthest_pruned(
     points: tl.tensor, bounds: tl.tensor, starts: tl.tensor, sample_bounds: tl.tensor, out: tl.tensor,
     records: tl.tensor, all_keys: tl.tensor, clouds: tl.tensor, width: tl.tensor, rows: tl.tensor, total: tl.tensor,
-    start: tl.tensor, stride: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr, LOCAL: tl.constexpr,
-    UNROLL: tl.constexpr, WARPS: tl.constexpr,
+    start: tl.tensor, stride: tl.tensor, smallest: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr,
+    LOCAL: tl.constexpr, UNROLL: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tree's records are cut into buckets. Each thread holds one's box, its largest key and the row that has it.
 
     A sample can only lower a key if it is nearer than that to the box. Each warp goes through its own such buckets, and
-    buckets that are neighbours belong to different warps.
+    buckets that are neighbours belong to different warps. Clouds of up to `smallest` are left to `farthest_held`.
     """
     begin()
     first, last, at, end, wanted = _task(bounds, starts, sample_bounds, (clouds, width, rows), total, start, PACKED)
+    if last - first <= smallest:
+        return
     warp, lane = tl.arange(0, WARPS), tl.arange(0, 32)[None, :] + tl.zeros((WARPS, 1), tl.int32)
     span, far = tl.cdiv(last - first, 32 * 32 * WARPS) * 32, tl.full((WARPS, 32), float("inf"), points.dtype.element_ty)
     box, owners, seen, wide = (far, far, far, far, far, far), lane * 0 + NOBODY, lane < 0, stride.to(tl.int64)
@@ -169,20 +172,20 @@ def farthest_pruned(
 
 @prepared
 def _launch(
-    index: int, size: clouds.Sizes, local: bool, axes: int, itemsize: int, total: int, start: int, stride: int
-) -> Launch:
-    chosen = plan.sampling(size.width or size.rows, itemsize, device.facts(index))
-    first = index, (size.clouds,), chosen.reason, *size, total, start
-    kind: Any = {
-        "AXES": axes,
-        "PACKED": size.width == 0,
-        "LOCAL": local,
-        "WARPS": chosen.warps,
-        "num_warps": chosen.warps,
-    }
-    if chosen.held:
-        return Launch(farthest_held, *first, HELD=chosen.held, **kind, num_stages=1)
-    return Launch(farthest_pruned, *first, stride, UNROLL=chosen.unroll, **kind, num_stages=1)
+    index: int, size: clouds.Sizes, local: bool, axes: int, itemsize: int, total: int, start: int
+) -> list[Launch]:
+    launches, smallest = [], 0
+    for chosen in plan.sampling(size.width or size.rows, -(-size.rows // size.clouds), itemsize, device.facts(index)):
+        first = index, (size.clouds,), chosen.reason, *size, total, start
+        kind: Any = {"AXES": axes, "PACKED": size.width == 0, "LOCAL": local, "WARPS": chosen.warps}
+        kind |= {"num_warps": chosen.warps, "num_stages": 1}
+        if chosen.held:
+            launches.append(Launch(farthest_held, *first, HELD=chosen.held, **kind))
+            smallest = chosen.held * chosen.warps * 32
+        else:
+            stride = clouds.record_stride(size.rows)
+            launches.append(Launch(farthest_pruned, *first, stride, smallest, UNROLL=chosen.unroll, **kind))
+    return launches
 
 
 def farthest_samples(
@@ -194,12 +197,10 @@ def farthest_samples(
     if 0 in (size.rows, size.clouds, total):
         return
     given = [layout.packed(tensor) for tensor in (points, bounds, starts, sample_bounds)]
-    launch = _launch(
-        points.get_device(), size, points.dim() == 3, points.shape[-1], points.element_size(), total, start,
-        clouds.record_stride(size.rows),
-    )  # fmt: skip
-    if launch.kernel is farthest_held:
-        launch(*given, indices)
-    else:
-        keys = points.new_empty(size.rows, dtype=torch.int64 if points.dtype == torch.float64 else torch.int32)
-        launch(*given, indices, tree.build(points, bounds)[0] if records is None else records, keys)
+    kind = points.dim() == 3, points.shape[-1], points.element_size()
+    for launch in _launch(points.get_device(), size, *kind, total, start):
+        if launch.kernel is farthest_held:
+            launch(*given, indices)
+        else:
+            keys = points.new_empty(size.rows, dtype=torch.int64 if points.dtype == torch.float64 else torch.int32)
+            launch(*given, indices, tree.build(points, bounds)[0] if records is None else records, keys)
