@@ -1,5 +1,6 @@
 """With a GPU, the Triton backend is tested on it; without one, in Triton's interpreter."""
 
+import gc
 import importlib.util
 import os
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+gc.set_threshold(200_000, 20, 100)  # the compilers make objects by the million
 GPU = torch.cuda.is_available()
 TRITON = importlib.util.find_spec("triton") is not None
 if not GPU:

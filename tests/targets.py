@@ -3,6 +3,8 @@
 Triton cannot both interpret and compile, so this runs in a process of its own.
 """
 
+import functools
+import gc
 import re
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITCallable
 
 from onepass.runtime import backends, device, launch
 
@@ -73,6 +76,8 @@ def pretend(arch):
         kernel = self.kernel.run(*self.operands(tensors), *self.scalars, grid=self.grid, warmup=True, **self.options)
         built.append(Built(self.kernel.__name__, self.constants, kernel))
 
+    gc.disable()
+    JITCallable.parse = functools.cache(JITCallable.parse)  # Triton parses a helper again for each kernel
     triton.runtime.driver.set_active(_Driver(DEVICES[arch]))
     device.facts = lambda index: DEVICES[arch]
     backends.obstacle = lambda name, where: None

@@ -85,3 +85,9 @@ def test_the_operators_that_older_exported_programs_name():
     (codes, scale), q = ops.quantize(x, torch.int8, [1, 0]), onepass.quantize(x, torch.int8)
     assert torch.equal(codes, q.codes) and torch.equal(ops.encode(x, scale, torch.int8, [1, 0]), codes)
     assert torch.equal(ops.dequantize(codes, scale, torch.float32, [1, 0]), onepass.dequantize(q))
+    got = ops.scaled_linear(
+        codes, scale, [1, 0], codes, scale, [1, 0], x[0, :2], "silu", x[1, :2], x[:, :2], x.dtype, False
+    )
+    assert torch.equal(
+        got[0], onepass.scaled_linear(q, q, x[0, :2], activation="silu", gate=x[1, :2], residual=x[:, :2])
+    )

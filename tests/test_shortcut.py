@@ -85,3 +85,19 @@ def test_the_operators_that_older_exported_programs_name():
     ours, theirs = torch.ops.onepass.gelu_tanh(y), F.gelu(F.layer_norm(x, (8,)), approximate="tanh")
     assert stats.shape == (6, 2)
     assert_close(*((result, torch.autograd.grad(result.sum(), x)) for result in (ours, theirs)))
+
+
+def test_a_learnt_product_notices_an_odd_address_and_a_changed_field(on_kernels):
+    x, w, bias = on_kernels.randn(4, 32), onepass.quantize(on_kernels.randn(16, 32)), on_kernels.randn(16)
+    a = onepass.quantize(x)
+    expected = [onepass.scaled_linear(a, w, bias) for _ in range(2)][0]
+
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    odd = onepass.Quantized(shifted(a.codes), a.scale, "row", dtype=a.dtype)
+    for args in (odd, w, bias), (a, w, bias), (a, w, shifted(bias)), (onepass.quantize(shifted(x)), w, bias):
+        assert torch.equal(onepass.scaled_linear(*args), expected)
+    w.rotation = 4
+    with pytest.raises(ValueError, match="a must have the rotation of w"):
+        onepass.scaled_linear(a, w, bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onepass.activation.constants import CUBIC, LIMITS, LINEAR
 from onepass.quant.constants import ROW
-from onepass.quant.reference import measure_and_encode
+from onepass.quant.reference import quantize
 from onepass.runtime.layout import compute_type
 
 
@@ -34,7 +34,7 @@ def activate(x: Tensor, name: str | None) -> Tensor:
 def activation(input: Tensor, up: Tensor | None, name: str, codes: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
     y = activate(input.to(compute_type(input.dtype)), name)
     y = y if up is None else y * up
-    return (y.to(input.dtype), None) if codes is None else measure_and_encode(y.detach(), codes, ROW)
+    return (y.to(input.dtype), None) if codes is None else quantize(y.detach(), codes, ROW)
 
 
 def activation_backward(

@@ -3,7 +3,7 @@
 Codes are exact in float32, and so is a sum of up to 1024 INT8 products. Panels keep the extra memory bounded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -156,9 +156,9 @@ def _sum_panel(a: _Operand, w: _Operand, top: int, left: int, sums: Any) -> None
         spread(gemm_accumulate, rows, cols, part, a.scales(top, rows, k), w.scales(left, cols, k), sums, k == 0)
 
 
-def scaled_linear(
-    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
-    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+def _multiply(
+    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor, bias: Tensor | None, gate: Tensor | None,
+    residual: Tensor | None, a_group: Sequence[int], w_group: Sequence[int], activation: str | None, dtype: torch.dtype,
     fast: bool, output: Tensor, out_scale: Tensor | None,
 ) -> None:  # fmt: skip
     if output.numel() == 0:
@@ -183,4 +183,9 @@ def scaled_linear(
                 spread(gemm_finish, rows, 4 * cols, sums, *arrays, top, left, N, *options, format)
 
 
-low_rank_linear = partial(low_rank_as_residual, scaled_linear)
+def scaled_linear(*args: Any) -> Callable[..., None]:
+    settings = args[7:12]
+    return lambda *tensors: _multiply(*tensors[:7], *settings, *tensors[7:])
+
+
+low_rank_linear = partial(low_rank_as_residual, _multiply)

@@ -25,8 +25,9 @@ def residual_rows(residual: Tensor | None) -> tuple[Tensor | None, int]:
     return (None, 0) if residual is None else layout.rows(residual, residual.shape[-1])
 
 
-def low_rank_as_residual(scaled_linear: Callable[..., None], *args: Any) -> None:
-    """A backend's `low_rank_linear`, from its `scaled_linear`."""
-    *operands, low, up, output = args
+def low_rank_as_residual(multiply: Callable[..., Any], *args: Any) -> None:
+    """A backend's `low_rank_linear`, from what fills in its `scaled_linear`."""
+    *operands, a_group, w_group, bias, low, up, output = args
     control.note_kernel("torch.mm", "the low-rank term is a product of its own, and joins as a residual", {})
-    scaled_linear(*operands, None, None, low.detach() @ up.detach().T, output.dtype, False, output, None)
+    update = low.detach() @ up.detach().T
+    multiply(*operands, bias, None, update, a_group, w_group, None, output.dtype, False, output, None)

@@ -12,7 +12,8 @@ from onepass.gemm.constants import MAX_CODES, MAX_INT32_TERMS, MAX_SIZE
 from onepass.quant.constants import CODE_TYPES, STRIP, TENSOR, scale_shape
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
-from onepass.runtime.operator import Operator
+from onepass.runtime.operator import Operator, define_alias
+from onepass.runtime.shortcut import Shortcut
 
 _ACTIVATIONS = (None, *PLAIN, *GATED)
 _OUT_TYPES = (*checks.FLOATS, torch.int32)
@@ -23,8 +24,8 @@ def _result_shape(a: Tensor, w: Tensor, activation: str | None) -> tuple[int, ..
 
 
 def _allocate(
-    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
-    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor, bias: Tensor | None, gate: Tensor | None,
+    residual: Tensor | None, a_group: Sequence[int], w_group: Sequence[int], activation: str | None, dtype: torch.dtype,
     fast: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     shape = _result_shape(a, w, activation)
@@ -32,14 +33,20 @@ def _allocate(
     return a.new_empty(shape, dtype=dtype), scale
 
 
-_scaled_linear = Operator(
-    "scaled_linear(Tensor a, Tensor? a_scale, int[2] a_group, Tensor w, Tensor w_scale, int[2] w_group, Tensor? bias,"
-    " str? activation, Tensor? gate, Tensor? residual, ScalarType dtype, bool fast) -> (Tensor, Tensor?)",
+_product = Operator(
+    "scaled_linear.v2(Tensor a, Tensor? a_scale, Tensor w, Tensor w_scale, Tensor? bias, Tensor? gate,"
+    " Tensor? residual, int[2] a_group, int[2] w_group, str? activation, ScalarType dtype, bool fast)"
+    " -> (Tensor, Tensor?)",
     "onepass.gemm",
     _allocate,
 )
+define_alias(
+    "scaled_linear(Tensor a, Tensor? a_scale, int[2] a_group, Tensor w, Tensor w_scale, int[2] w_group, Tensor? bias,"
+    " str? activation, Tensor? gate, Tensor? residual, ScalarType dtype, bool fast) -> (Tensor, Tensor?)",
+    lambda *args: _product.overload(*(args[i] for i in (0, 1, 3, 4, 6, 8, 9, 2, 5, 7, 10, 11))),
+)
 _low_rank_linear = Operator(
-    "low_rank_linear(Tensor a, Tensor? a_scale, int[2] a_group, Tensor w, Tensor w_scale, int[2] w_group, Tensor? bias,"
+    "low_rank_linear(Tensor a, Tensor? a_scale, Tensor w, Tensor w_scale, int[2] a_group, int[2] w_group, Tensor? bias,"
     " Tensor low, Tensor up) -> Tensor",
     "onepass.gemm",
     lambda a, *rest: rest[-2].new_empty((*a.shape[:-1], len(rest[-1]))),
@@ -63,7 +70,7 @@ def _check_operands(a: Tensor, w: Tensor) -> None:
 
 
 def _operands(a: Quantized | Tensor, w: Quantized) -> tuple[Any, ...]:
-    """The operators' first six arguments."""
+    """The codes and scales of the two, and then their groups."""
     w_group = checked_group("w", w)
     if isinstance(a, Quantized):
         codes, a_scale, a_group, rotation = a.codes, a.scale, checked_group("a", a), a.rotation
@@ -75,7 +82,7 @@ def _operands(a: Quantized | Tensor, w: Quantized) -> tuple[Any, ...]:
     _check_operands(codes, w.codes)
     if rotation != w.rotation:
         raise ValueError(f"a must have the rotation of w, {w.rotation}, got {rotation}")
-    return codes, a_scale, a_group, w.codes, w.scale, w_group
+    return codes, a_scale, w.codes, w.scale, a_group, w_group
 
 
 def _check_gate(gate: Tensor, shape: tuple[int, ...], a: Tensor) -> None:
@@ -98,6 +105,40 @@ def _check_raw_sums(a: Tensor, blocked: bool, extras: dict[str, object]) -> None
         raise ValueError(f"out_dtype=torch.int32 needs K <= {MAX_INT32_TERMS} or it could overflow, got {a.shape[-1]}")
 
 
+def _settle(
+    codes: Tensor, a_scale: Any, w_codes: Tensor, w_scale: Tensor, bias: Tensor | None, gate: Tensor | None,
+    residual: Tensor | None, kind: Any, w_per: Any, w_rotation: int | None, activation: str | None,
+    out_dtype: torch.dtype, quantize_to: torch.dtype | None, accumulate: str,
+) -> tuple[Any, ...]:  # fmt: skip
+    """`kind` is the `per` and `rotation` of `a`, or None for a plain tensor."""
+    a = codes if kind is None else unchecked(codes, a_scale, kind[0], out_dtype, kind[1])
+    w = unchecked(w_codes, w_scale, w_per, out_dtype, w_rotation)
+    a_group, w_group = _operands(a, w)[4:]
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
+    if activation in GATED and w.shape[0] % 2:
+        raise checks.ShapeError(f"w must have an even number of rows for {activation}, got {w.shape[0]}")
+    if accumulate not in ("precise", "fast"):
+        raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
+    if bias is not None:
+        checks.companion("bias", bias, checks.FLOATS, (w.shape[0],), "a", codes)
+    if gate is not None:
+        _check_gate(gate, _result_shape(codes, w.codes, activation), codes)
+    if residual is not None:
+        checks.companion("residual", residual, checks.FLOATS, _result_shape(codes, w.codes, activation), "a", codes)
+    checks.dtype("out_dtype", out_dtype, _OUT_TYPES)
+    if out_dtype == torch.int32:
+        extras = dict(bias=bias, activation=activation, gate=gate, residual=residual, quantize_to=quantize_to)
+        _check_raw_sums(codes, bool(a_group[1] or w_group[1]), dict(extras))
+    if quantize_to is not None:
+        checks.dtype("quantize_to", quantize_to, CODE_TYPES)
+    settings = a_group, w_group, activation, quantize_to or out_dtype, accumulate == "fast"
+    return codes, a_scale, w_codes, w_scale, bias, gate, residual, *settings
+
+
+_call = Shortcut(_product, _settle).call
+
+
 def scaled_linear(
     a: Quantized | Tensor,
     w: Quantized,
@@ -116,30 +157,14 @@ def scaled_linear(
     `out_dtype` defaults to `a.dtype`; torch.int32 gives INT8's raw sums. `quantize_to` gives a Quantized with (1, 128)
     blocks. `accumulate="fast"` lets FP8 sums stay in the matrix unit's short accumulator, where it has one.
     """
-    codes, a_scale, a_group, _, _, w_group = _operands(a, w)
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
-    if activation in GATED and w.shape[0] % 2:
-        raise checks.ShapeError(f"w must have an even number of rows for {activation}, got {w.shape[0]}")
-    if accumulate not in ("precise", "fast"):
-        raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
-    if bias is not None:
-        checks.companion("bias", bias, checks.FLOATS, (w.shape[0],), "a", codes)
-    if gate is not None:
-        _check_gate(gate, _result_shape(codes, w.codes, activation), codes)
-    if residual is not None:
-        checks.companion("residual", residual, checks.FLOATS, _result_shape(codes, w.codes, activation), "a", codes)
+    if not isinstance(w, Quantized) or not isinstance(a, (Quantized, Tensor)):
+        _operands(a, w)  # which says what is wrong
+    codes, a_scale, kind = (a.codes, a.scale, (a.per, a.rotation)) if isinstance(a, Quantized) else (a, None, None)
     out_dtype = a.dtype if out_dtype is None else out_dtype
-    checks.dtype("out_dtype", out_dtype, _OUT_TYPES)
-    if out_dtype == torch.int32:
-        extras = dict(bias=bias, activation=activation, gate=gate, residual=residual, quantize_to=quantize_to)
-        _check_raw_sums(codes, bool(a_group[1] or w_group[1]), dict(extras))
-    if quantize_to is not None:
-        checks.dtype("quantize_to", quantize_to, CODE_TYPES)
-    result, scale = _scaled_linear(
-        codes, a_scale, a_group, w.codes, w.scale, w_group, bias, activation, gate, residual,
-        out_dtype if quantize_to is None else quantize_to, accumulate == "fast",
-    )  # fmt: skip
+    result, scale = _call(
+        (codes, a_scale, w.codes, w.scale, bias, gate, residual),
+        (kind, w.per, w.rotation, activation, out_dtype, quantize_to, accumulate),
+    )
     return result if quantize_to is None else unchecked(result, scale, STRIP, out_dtype)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from onepass.activation.constants import GATED
 from onepass.activation.reference import activate
 from onepass.quant.constants import FORMATS, STRIP
-from onepass.quant.reference import measure_and_encode, spread
+from onepass.quant.reference import quantize, spread
 
 
 def _operand(codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -24,8 +24,8 @@ def _operand(codes: Tensor, scale: Tensor | None, group: Sequence[int]) -> tuple
 
 
 def scaled_linear(
-    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
-    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor, bias: Tensor | None, gate: Tensor | None,
+    residual: Tensor | None, a_group: Sequence[int], w_group: Sequence[int], activation: str | None, dtype: torch.dtype,
     fast: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     (x, x_scale), (y, y_scale) = _operand(a, a_scale, a_group), _operand(w, w_scale, w_group)
@@ -48,9 +48,10 @@ def scaled_linear(
         z = z * gate.float()
     if residual is not None:
         z = z + residual.float()
-    return measure_and_encode(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)
+    return quantize(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)
 
 
 def low_rank_linear(*args: Any) -> Tensor:
-    *operands, low, up = args
-    return scaled_linear(*operands, None, None, low.float() @ up.float().T, low.dtype, False)[0]  # type: ignore[call-arg]
+    a, a_scale, w, w_scale, a_group, w_group, bias, low, up = args
+    update = low.float() @ up.float().T
+    return scaled_linear(a, a_scale, w, w_scale, bias, None, update, a_group, w_group, None, low.dtype, False)[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from onepass.norm.constants import SHRINK_32, SHRINK_64
 from onepass.quant.constants import ROW
-from onepass.quant.reference import measure_and_encode
+from onepass.quant.reference import quantize
 from onepass.runtime.layout import compute_type
 
 
@@ -63,7 +63,7 @@ def norm(
     if bias is not None:
         y = y + aligned(bias, y, dims)
     if dtype.itemsize == 1:
-        y, scale = measure_and_encode(y.detach(), dtype, ROW, rotation)
+        y, scale = quantize(y.detach(), dtype, ROW, rotation)
     return y.to(dtype), total, stats if keep else None, scale
 
 

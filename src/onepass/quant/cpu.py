@@ -1,6 +1,6 @@
 """The quantisation family's Numba backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,7 +118,7 @@ def _convert(
         spread(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), *arrays, *sizes)
 
 
-def measure_and_encode(
+def _quantize(
     input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor, scale: Tensor
 ) -> None:
     if input.numel() == 0:
@@ -137,16 +137,20 @@ def measure_and_encode(
     maxima = np.empty(M * layout.cdiv(N, SEGMENT), np.int32)
     spread(quant_segment_maxima, len(maxima), min(N, SEGMENT), array(x), maxima, N, stride)
     spread(quant_scales, 1, 1, maxima, array(scale), FORMATS[dtype].largest)
-    encode_values(x, scale, dtype, group, 1, codes)
+    encode(x, scale, dtype, group, 1, codes)
 
 
-def encode_values(
+def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, *_: Tensor) -> Callable[..., None]:
+    return lambda input, codes, scale: _quantize(input, dtype, group, rotation, codes, scale)
+
+
+def encode(
     input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor
 ) -> None:
     _convert(quant_encode, _to_encode(input, rotation), scale, dtype, group, codes)
 
 
-def decode_codes(
+def dequantize(
     codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, output: Tensor
 ) -> None:
     wide = output if rotation == 1 else output.to(layout.compute_type(output.dtype))

@@ -1,6 +1,6 @@
 """The quantisation family's Triton backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from onepass.quant import gpu_math, plan
 from onepass.quant.constants import FORMATS, LEAST_SCALE
 from onepass.quant.gpu_math import decode, largest_magnitude, quotient, rotate, scale_for
-from onepass.quant.matrix import as_matrix
+from onepass.quant.matrix import as_matrix, matrix_sizes
 from onepass.runtime import device, layout, tiling
 from onepass.runtime.gpu_math import aligned, begin, max_nan, tile
 from onepass.runtime.launch import Launch, prepared
@@ -182,22 +182,24 @@ def _measuring(
     )  # fmt: skip
 
 
-def measure_and_encode(
-    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor, scale: Tensor
-) -> None:
+def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, *_: Tensor) -> Callable[..., Any]:
     if input.numel() == 0:
-        scale.fill_(LEAST_SCALE)
-        return
-    x, M, N, stride = as_matrix(input, group)
-    *measuring, encoding = _measuring(x.get_device(), dtype, tuple(group), M, N, stride, rotation)
-    if measuring:
-        maxima = scale.new_empty(measuring[0].grid[0])
-        measuring[0](x, maxima)
-        measuring[1](maxima, scale)
-    encoding(x, scale, codes)
+        return lambda input, codes, scale: scale.fill_(LEAST_SCALE)
+    M, N, stride = matrix_sizes(input, group)
+    *measuring, encoding = _measuring(input.get_device(), dtype, tuple(group), M, N, stride, rotation)
+    write = encoding.for_one_signature()
+
+    def fill(x: Tensor, codes: Tensor, scale: Tensor) -> None:
+        if measuring:
+            maxima = scale.new_empty(measuring[0].grid[0])
+            measuring[0](x, maxima)
+            measuring[1](maxima, scale)
+        write(x, scale, codes)
+
+    return layout.reading_rows(fill, [input], input.shape[-1] if input.dim() else 1)
 
 
-def encode_values(
+def encode(
     input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor
 ) -> None:
     if input.numel():
@@ -205,7 +207,7 @@ def encode_values(
         _encoding(x.get_device(), dtype, tuple(group), M, N, stride, rotation)(x, layout.packed(scale), codes)
 
 
-def decode_codes(
+def dequantize(
     codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, output: Tensor
 ) -> None:
     if codes.numel():

@@ -7,8 +7,13 @@ from torch import Tensor
 from onepass.runtime import layout
 
 
-def as_matrix(tensor: Tensor, group: Sequence[int]) -> tuple[Tensor, int, int, int]:
-    """A tensor with dense rows, M, N and the row stride. Under one scale, a contiguous tensor is one long row."""
+def matrix_sizes(tensor: Tensor, group: Sequence[int]) -> tuple[int, int, int]:
+    """M, N and the row stride, after any copy. Under one scale, a contiguous tensor is one long row."""
     N = tensor.shape[-1] if tensor.dim() else 1
-    found, stride = layout.rows(tensor, N)
-    return (found, 1, tensor.numel(), 0) if group[0] == 0 and stride == N else (found, tensor.numel() // N, N, stride)
+    (stride,) = layout.row_strides([tensor], N)
+    return (1, tensor.numel(), 0) if group[0] == 0 and stride == N else (tensor.numel() // N, N, stride)
+
+
+def as_matrix(tensor: Tensor, group: Sequence[int]) -> tuple[Tensor, int, int, int]:
+    """A tensor with dense rows, and its sizes."""
+    return layout.rows(tensor, tensor.shape[-1] if tensor.dim() else 1)[0], *matrix_sizes(tensor, group)

@@ -1,6 +1,7 @@
 """The public conversions: checks and registration."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.layout import dense_like
 from onepass.runtime.operator import Operator, define_alias
+from onepass.runtime.shortcut import Shortcut
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -24,17 +26,17 @@ def _allocate_converted(values: Tensor, scale: Tensor, dtype: torch.dtype, group
 
 # A rotation of 1 is none.
 _quantize = Operator(
-    "measure_and_encode(Tensor input, ScalarType dtype, int[2] group, int rotation) -> (Tensor, Tensor)",
+    "quantize.v2(Tensor input, ScalarType dtype, int[2] group, int rotation) -> (Tensor, Tensor)",
     "onepass.quant",
     _allocate_measured,
 )
 _encode = Operator(
-    "encode_values(Tensor input, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
+    "encode.v2(Tensor input, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
     "onepass.quant",
     _allocate_converted,
 )
 _dequantize = Operator(
-    "decode_codes(Tensor codes, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
+    "dequantize.v2(Tensor codes, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
     "onepass.quant",
     _allocate_converted,
 )
@@ -44,6 +46,18 @@ for _schema, _operator in {
     "dequantize(Tensor codes, Tensor scale, ScalarType dtype, int[2] group) -> Tensor": _dequantize,
 }.items():
     define_alias(_schema, lambda *args, operator=_operator: operator.overload(*args, 1))
+
+
+def _settle(input: Tensor, dtype: torch.dtype, per: Per, rotation: int | None) -> tuple[Any, ...]:
+    checks.tensor("input", input)
+    checks.dtype("dtype", dtype, CODE_TYPES)
+    group = group_of(per)
+    scale_shape(input.shape, group)  # which a single number may not have
+    check_rotation("rotation", rotation, input.shape, group)
+    return input, dtype, group, rotation or 1
+
+
+_measure = Shortcut(_quantize, _settle).call
 
 
 def quantize(
@@ -60,14 +74,12 @@ def quantize(
     shape that `per` implies, or one positive number for every group. A `rotation` of 4, 16, 64 or 256 first spreads
     each outlier over that many neighbours, by a Hadamard matrix; two operands with the same one keep their product.
     """
-    checks.tensor("input", input)
-    checks.dtype("dtype", dtype, CODE_TYPES)
-    group = group_of(per)
-    per, shape = per if isinstance(per, str) else group, scale_shape(input.shape, group)
-    check_rotation("rotation", rotation, input.shape, group)
+    per = per if isinstance(per, str) else group_of(per)
     if scale is None:
-        codes, measured = _quantize(input, dtype, group, rotation or 1)
+        codes, measured = _measure((input,), (dtype, per, rotation))
         return unchecked(codes, measured, per, input.dtype, rotation)
+    group = _settle(input, dtype, per, rotation)[2]
+    shape = scale_shape(input.shape, group)
     if isinstance(scale, Tensor):
         checks.companion("scale", scale, (torch.float32,), shape, "input", input)
         scale = scale.detach() if scale.requires_grad else scale

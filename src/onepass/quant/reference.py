@@ -37,22 +37,20 @@ def rotate(x: Tensor, size: int) -> Tensor:
     return x
 
 
-def measure_and_encode(
-    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1
-) -> tuple[Tensor, Tensor]:
+def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> tuple[Tensor, Tensor]:
     input = rotate(input.float(), rotation)
     amax = _largest_magnitudes(input, group)
     # A tensor divisor, because on a GPU PyTorch divides by a Python number by multiplying with its reciprocal.
     scale = (amax / torch.full_like(amax, FORMATS[dtype].largest)).clamp(min=LEAST_SCALE)
     scale = torch.where(amax.isfinite(), scale, torch.nan)
-    return encode_values(input, scale, dtype, group), scale
+    return encode(input, scale, dtype, group), scale
 
 
-def encode_values(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> Tensor:
+def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> Tensor:
     largest = FORMATS[dtype].largest
     x = (rotate(input.float(), rotation) / spread(scale, input.shape, group)).clamp(-largest, largest)
     return (x.round().nan_to_num(0.0) if dtype == torch.int8 else torch.where(x.isnan(), torch.nan, x)).to(dtype)
 
 
-def decode_codes(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int) -> Tensor:
+def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int) -> Tensor:
     return rotate(codes.to(compute_type(dtype)) * spread(scale, codes.shape, group), rotation).to(dtype)

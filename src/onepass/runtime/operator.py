@@ -101,8 +101,11 @@ class Operator:
         is_backward: bool = False,
         batches: bool = False,
     ) -> None:
-        self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self.overload, self.title = getattr(torch.ops.onepass, self.name).default, self.name.title().replace("_", "")
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        full_name = schema.partition("(")[0]
+        self.name, _, version = full_name.partition(".")  # an operator whose arguments changed is an overload
+        self.overload = getattr(getattr(torch.ops.onepass, self.name), version or "default")
+        self.title = self.name.title().replace("_", "")
         self.family, self.allocate, self.gradient, self.is_backward = family, allocate, gradient, is_backward
         arguments = self.overload._schema.arguments
         self.tensor_positions = [i for i, given in enumerate(arguments) if "Tensor" in str(given.type)]
@@ -111,10 +114,10 @@ class Operator:
         self._reference = self._implementation("reference")
         self._transformable = transforms.transformable(self) if batches else None
 
-        _LIBRARY.impl(self.name, self.run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(full_name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, allocate, lib=_LIBRARY)
         if gradient is None:
-            _LIBRARY.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
+            _LIBRARY.impl(full_name, torch.library.fallthrough_kernel, "Autograd")
         else:
             torch.library.register_autograd(
                 self.overload, gradient.differentiate, setup_context=gradient.setup_context, lib=_LIBRARY

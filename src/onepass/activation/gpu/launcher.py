@@ -8,7 +8,7 @@ from torch import Tensor
 from onepass.activation import plan
 from onepass.activation.gpu import kernels
 from onepass.quant.constants import FORMATS, LEAST_SCALE, ROW
-from onepass.quant.gpu import measure_and_encode
+from onepass.quant.gpu import quantize
 from onepass.quant.plan import native_encode
 from onepass.runtime import device, layout, tiling
 from onepass.runtime.launch import Launch, prepared
@@ -59,7 +59,7 @@ def _bind_codes(name: str, input: Tensor, up: Tensor | None, dtype: torch.dtype)
     def through_memory(x: Tensor, up: Tensor | None, codes: Tensor, scale: Tensor) -> None:
         values = torch.empty_like(codes, dtype=torch.float32)
         _bind(False, name, x, up, values)(x, up, values)
-        measure_and_encode(values, dtype, ROW, 1, codes, scale)
+        quantize(values, dtype, ROW, 1)(values, codes, scale)
 
     return through_memory
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -115,13 +116,15 @@ def _aligned_rows(name: str, codes: Tensor, K: int) -> tuple[Tensor, int]:
     return copy, K
 
 
-def scaled_linear(
-    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
-    bias: Tensor | None, activation: str | None, gate: Tensor | None, residual: Tensor | None, dtype: torch.dtype,
+def _multiply(
+    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor, bias: Tensor | None, gate: Tensor | None,
+    residual: Tensor | None, a_group: Sequence[int], w_group: Sequence[int], activation: str | None, dtype: torch.dtype,
     fast: bool, output: Tensor, out_scale: Tensor | None,
-) -> None:  # fmt: skip
+) -> _Launches | None:  # fmt: skip
+    """Returns the launches, if they would serve any aligned tensors that are laid out like these."""
     if output.numel() == 0:
-        return
+        return None
+    given = a, w, a_scale, w_scale, bias, gate, residual
     N, K = output.shape[-1], (w.shape[1] + 15) & -16
     (a, a_stride), (w, w_stride) = _aligned_rows("a", a, K), _aligned_rows("w", w, K)
     (gate, gate_repeat, gate_stride), (residual, residual_stride) = gate_rows(gate, output), residual_rows(residual)
@@ -136,6 +139,26 @@ def scaled_linear(
     call = a.get_device(), kind, sizes, (a_stride, w_stride), forced, not misaligned
     if not (gluon_usable() and _on_hopper(lambda: _run(_launches(*call, True), a, w, around), call[0])):
         _run(_launches(*call, False), a, w, around)
+    in_place = all(map(is_, given, (a, w, *around)))
+    return _launches(*call, gluon_usable()) if in_place and not (forced or misaligned) else None
+
+
+def scaled_linear(*args: Any) -> Callable[..., None]:
+    settings: Any = args[7:12]
+    known: _Launches | None = None
+
+    def fill(*tensors: Any) -> None:
+        nonlocal known
+        a, a_scale, w, *rest = tensors
+        addresses = a.data_ptr() | w.data_ptr()
+        for tensor in rest[:4]:
+            addresses |= 0 if tensor is None else tensor.data_ptr()
+        if known is None or addresses & 15 or _forced_plan.get():
+            known = _multiply(*tensors[:7], *settings, *tensors[7:])
+        else:
+            _run(known, a, w, (a_scale, *rest))
+
+    return fill
 
 
 def _on_hopper(run: Callable[[], None], index: int) -> bool:
@@ -155,7 +178,7 @@ def _on_hopper(run: Callable[[], None], index: int) -> bool:
 
 
 def low_rank_linear(
-    a: Tensor, a_scale: Tensor | None, a_group: Sequence[int], w: Tensor, w_scale: Tensor, w_group: Sequence[int],
+    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor, a_group: Sequence[int], w_group: Sequence[int],
     bias: Tensor | None, low: Tensor, up: Tensor, output: Tensor,
 ) -> None:  # fmt: skip
     (N, K), rank, M, index = w.shape, up.shape[1], math.prod(a.shape[:-1]), a.get_device()
@@ -169,7 +192,7 @@ def low_rank_linear(
         call = index, kind, (M, N, K, 1, 0, 0), (a_stride, w_stride, rank), _forced_plan.get(), True, True
         if _on_hopper(lambda: _launches(*call).product(a, w, None, *around, factors=factors), index):  # type: ignore[call-arg]
             return
-    low_rank_as_residual(scaled_linear, a, a_scale, a_group, w, w_scale, w_group, bias, low, up, output)
+    low_rank_as_residual(_multiply, a, a_scale, w, w_scale, a_group, w_group, bias, low, up, output)
 
 
 def _run(launches: _Launches, a: Tensor, w: Tensor, around: tuple[Tensor | None, ...]) -> None:

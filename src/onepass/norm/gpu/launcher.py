@@ -12,7 +12,7 @@ from onepass.norm.gpu import backward
 from onepass.norm.gpu.forward import norm_forward
 from onepass.norm.gpu.split import norm_split
 from onepass.quant.constants import FORMATS, ROW, Format
-from onepass.quant.gpu import measure_and_encode
+from onepass.quant.gpu import quantize
 from onepass.quant.plan import native_encode
 from onepass.runtime import device, layout
 from onepass.runtime.launch import Launch, prepared
@@ -71,7 +71,7 @@ def _in_segments(steps: Sequence[Fill], M: int, N: int, rotation: int) -> Fill:
         for step in steps:
             step(*inputs, values, total, stats, None, parts)
         if scale is not None:
-            measure_and_encode(values, y.dtype, ROW, rotation, y, scale)
+            quantize(values, y.dtype, ROW, rotation)(values, y, scale)
 
     return fill
 
