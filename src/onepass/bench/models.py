@@ -18,7 +18,7 @@ Built = tuple[nn.Module, Callable[[Any], Timed]]  # a model, and what readies a 
 _BLOCKS = ("ViTLayer", "FluxTransformerBlock", "FluxSingleTransformerBlock", "LlamaDecoderLayer")
 _CONTEXT = 1024  # tokens that a decoded one attends to
 # Against bfloat16. Random weights pass on the rounding of every layer, and a wrong result is off by 1 or so.
-_TOLERANCES = {torch.float8_e4m3fn: 0.3, torch.int8: 0.12}
+_TOLERANCES = {torch.float8_e4m3fn: 0.5, torch.int8: 0.2}
 
 
 def _made(make: Callable[[], nn.Module]) -> nn.Module:

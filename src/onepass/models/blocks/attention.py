@@ -98,13 +98,16 @@ def _with_rotary(forward: Any) -> Any:
 
 
 class _Result:
-    """Stands in for a layer whose product is already made."""
+    """Stands in for a layer whose product with `input` is already made."""
 
-    def __init__(self, value: Tensor) -> None:
-        self.value = value
+    def __init__(self, layer: nn.Module, input: steps.Input, value: Tensor) -> None:
+        self._layer, self._input, self._value = layer, input, value
 
     def __call__(self, input: Any) -> Tensor:
-        return self.value
+        return self._value if input is self._input else self._layer(input)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 class _StandIn:
@@ -155,7 +158,8 @@ class Attending(Plan):
         if not layers:
             result = attention(a, **options) if self.keyword is None else attention(**{self.keyword: a}, **options)
         else:
-            results = dict(zip(self.readers, [_Result(each) for each in fused.projected(a, layers)], strict=True))
+            made = zip(self.readers, layers, fused.projected(a, layers), strict=True)
+            results = {name: _Result(layer, a, value) for name, layer, value in made}
             forward = self.attention.forward
             forward = forward if torch.compiler.is_compiling() else _with_rotary(forward)  # a compiler fuses it too
             result = forward(_StandIn(attention, results), a, **options)

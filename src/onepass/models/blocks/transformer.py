@@ -63,7 +63,8 @@ class PreNorm(Attending):
         layers, ups, scale = self.projections(m["attend"]), [m[path] for path in self.ups], m.get("scale1")
         y = self.attend(m["attend"], layers, steps.normed(layers, x, m["norm1"])[0], options)
         if not (is_tokens(y) and y.shape == x.shape and y.device == x.device):
-            raise RuntimeError(f"attention must give a tensor like its input, {tuple(x.shape)} on {x.device}, got {y}")
+            wanted, got = (f"{each.dtype} {tuple(each.shape)} on {each.device}" for each in (x, y))
+            raise RuntimeError(f"attention must give a tensor like its input, {wanted}, got {got}")
         a, x = steps.normed(ups, y, m["norm2"], x, scale)
         hidden = steps.hidden(a, ups, self.activation("activation"), m["activation"], m["down"])
         return steps.added(m["down"], hidden, x, m.get("scale2"))
