@@ -1,12 +1,13 @@
 """PyTorch kernels in pure Python: one pass over memory, one rounding.
 
-The public names are those listed here, those of `onepass.nn`, and `onepass.norm.solve`. All else is private.
+The public names are those listed here, those of `onepass.nn` and `onepass.lora`, and `onepass.norm.solve`. All else is
+private.
 """
 
 from onepass import nn, norm
 from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.gemm import scaled_linear
-from onepass.models import accelerate
+from onepass.models import accelerate, load_quantized, quantize_model, save_quantized
 from onepass.norm import ada_layer_norm, add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from onepass.points import (
     PointIndex,
@@ -46,12 +47,15 @@ __all__ = [
     "interpolate",
     "knn",
     "layer_norm",
+    "load_quantized",
     "nn",
     "norm",
     "pool_neighbors",
     "quantize",
+    "quantize_model",
     "radius_graph",
     "rms_norm",
+    "save_quantized",
     "scaled_linear",
     "swiglu",
     "voxel_downsample",

@@ -1,0 +1,82 @@
+"""compressed-tensors' 8-bit schemes, which config.json assigns to layers by name, pattern or class."""
+
+import re
+from typing import Any
+
+from torch.nn import Module
+
+from onepass.models.checkpoints.files import Files, json_object
+from onepass.models.checkpoints.layers import Layer, dotted
+from onepass.nn.linear import QuantLinear
+from onepass.quant.constants import Per
+
+_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
+_KINDS = {"float": ("F8_E4M3", "F8_E5M2"), "int": ("I8",)}
+
+
+def _need(where: str, settings: dict[str, Any], key: str, *allowed: Any) -> Any:
+    """The first of `allowed` is also the default."""
+    value = settings.get(key) if settings.get(key) not in (None, {}) else allowed[0]
+    if value not in allowed:
+        raise ValueError(f"{where} must have {key} {' or '.join(map(repr, allowed))}, got {value!r:.200}")
+    return value
+
+
+def _scheme(where: str, config: dict[str, Any], name: str, module: Module) -> dict[str, Any]:
+    """A name goes before a pattern, and a pattern before a class."""
+    schemes: dict[str, Any] = {}
+    for group, scheme in json_object(f"{where}: config_groups", config.get("config_groups")).items():
+        targets = json_object(f"{where}: {group}", scheme).get("targets")
+        if not isinstance(targets, list):
+            raise ValueError(f"{where}: {group} must have a list of targets, got {targets!r}")
+        schemes |= dict.fromkeys(map(str, targets), scheme)
+    classes = ["Linear"] if isinstance(module, QuantLinear) else [kind.__name__ for kind in type(module).__mro__]
+    try:
+        patterns = [target for target in sorted(schemes) if target.startswith("re:") and re.match(target[3:], name)]
+    except re.error as error:
+        raise ValueError(f"{where}: targets must be regular expressions, got {error.pattern!r}: {error}") from None
+    for target in (name, *patterns, *sorted(classes)):
+        if target in schemes:
+            return schemes[target]
+    raise ValueError(f"{where} has 8 bits, and must be among the targets of config_groups, got {list(schemes)}")
+
+
+def _arguments(where: str, scheme: dict[str, Any], part: str, *types: str) -> tuple[str, dict[str, Any]]:
+    where = f"{where}'s {part}"
+    arguments = json_object(where, scheme.get(part))
+    _need(where, arguments, "num_bits", 8)
+    _need(where + ", which can have no zero point,", arguments, "symmetric", True)
+    return where, arguments | {"type": _need(where, {"type": "int"} | arguments, "type", *types)}
+
+
+def _per(where: str, weights: dict[str, Any]) -> Per:
+    strategy = _need(where, weights, "strategy", "tensor", "channel", "group", "block")
+    if strategy == "group":
+        return 1, _need(where, weights, "group_size", 128)
+    if strategy == "block":
+        return tuple(_need(where, weights, "block_structure", [128, 128], [1, 128]))
+    return "row" if strategy == "channel" else "tensor"
+
+
+def describe(files: Files, where: str, config: dict[str, Any], modules: dict[str, Module]) -> dict[str, Layer]:
+    """The layers of `modules`, for the `quantization_config` that is at `where`."""
+    _need(where, config, "format", *_FORMATS, "mixed-precision")
+    _need(where, config, "kv_cache_scheme", None)
+    _need(where, config, "transform_config", None)
+    sparsity = json_object(f"{where}: sparsity_config", config.get("sparsity_config") or {})
+    _need(f"{where}: sparsity_config", sparsity, "format", "dense")
+    layers = {}
+    for name, module in modules.items():
+        here, weight = f"{where}: {name}", dotted(name, "weight")
+        scheme = _scheme(here, config, name, module)
+        _need(here, {"format": scheme.get("format") or config.get("format")}, "format", *_FORMATS)
+        _need(here, scheme, "output_activations", None)
+        at, weights = _arguments(here, scheme, "weights", *_KINDS)
+        layer = layers[name] = Layer(weight, weight + "_scale", (_per(at, weights),), _KINDS[weights["type"]], None)
+        if scheme.get("input_activations") is not None:
+            at, inputs = _arguments(here, scheme, "input_activations", weights["type"])
+            layer.inputs = "row"
+            if not _need(at, inputs, "dynamic", False, True):
+                _need(at, inputs, "strategy", "tensor")
+                layer.input_scale = dotted(name, "input_scale")
+    return layers

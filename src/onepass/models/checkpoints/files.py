@@ -1,0 +1,153 @@
+"""Reading safetensors and JSON within limits, and writing them atomically."""
+
+import errno
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PathLike = str | os.PathLike[str]
+WEIGHTS = "quantized.safetensors"  # as model.safetensors, transformers would load it and leave the 8-bit layers random
+MAX_HEADER = MAX_JSON = 64 << 20  # the index of a model with a trillion weights is a quarter of this
+
+
+def parse_json(where: object, text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} must be JSON: {error}") from None
+    return json_object(where, value)
+
+
+def json_object(where: object, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} must be a JSON object, got {value!r:.80}")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MAX_JSON:
+        raise ValueError(f"{path} must be at most {MAX_JSON} bytes, got {size}")
+    return parse_json(path, path.read_bytes())
+
+
+def _open(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    with path.open("rb") as file:
+        size, header = path.stat().st_size, int.from_bytes(file.read(8), "little")
+        if header > MAX_HEADER:
+            raise ValueError(f"{path} must be safetensors with a header of at most {MAX_HEADER} bytes, got {header}")
+        try:
+            # A mapped file would count as a second copy of the model, and would change under it if overwritten.
+            return safe_open(path, "pt", backend="pread")
+        except SafetensorError as error:
+            reason = _first_cut(file.read(header), size - 8 - header) or error
+            raise ValueError(f"{path} must be a whole safetensors file: {reason}") from None
+
+
+def _first_cut(header: bytes, size: int) -> str | None:
+    try:
+        spans = [(*spec["data_offsets"], key) for key, spec in json.loads(header).items() if key != "__metadata__"]
+        return f"it is truncated at {min(span for span in spans if span[1] > size)[2]}"
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _in_folder(folder: Path) -> Path:
+    if (folder / WEIGHTS).exists():
+        return folder / WEIGHTS
+    found = sorted(folder.glob("[!.]*.safetensors.index.json")) or sorted(folder.glob("[!.]*.safetensors"))
+    if len(found) != 1:
+        names = ", ".join(path.name for path in found) or "none"
+        raise ValueError(f"{folder} must hold one safetensors file or index, got {names}; give the path of the file")
+    return found[0]
+
+
+class Files:
+    """The tensors of a file, of an index and its shards, or of a folder. Each is read when it is asked for."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = _in_folder(Path(path)) if Path(path).is_dir() else Path(path)
+        self.metadata: list[dict[str, Any]] = []
+        self.keys: dict[str, tuple[Path, Any, str]] = {}  # the file, its handle, and the tensor's name there
+        places = self._places() if self.path.suffix == ".json" else {}
+        for shard in sorted(set(places.values())) or [self.path]:
+            handle = _open(shard)
+            self.metadata.append(handle.metadata() or {})
+            for key in handle.keys():
+                if key in self.keys:
+                    raise self.error(key, f"must be in one shard, and is also in {shard.name}")
+                self.keys[key] = shard, handle, key
+        for key, shard in places.items():
+            if key not in self.keys:
+                raise ValueError(f"{shard}: {key} is missing, though {self.path.name} lists it")
+
+    def _places(self) -> dict[str, Path]:
+        index = read_json(self.path)
+        self.metadata.append(json_object(f"{self.path}: metadata", index.get("metadata") or {}))
+        places = json_object(f"{self.path}: weight_map", index.get("weight_map") or None)
+        for key, name in places.items():
+            # By name alone, since the files in a download cache are links to elsewhere.
+            if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+                raise self.error(key, f"must be in a shard inside the index's folder, got {name!r}")
+        return {key: self.path.parent / name for key, name in places.items()}
+
+    def error(self, key: str, problem: str) -> ValueError:
+        path, _, key = self.keys.get(key, (self.path, None, key))
+        return ValueError(f"{path}: {key} {problem}")
+
+    def _find(self, key: str) -> tuple[Any, str]:
+        if key not in self.keys:
+            raise self.error(key, "is missing")
+        return self.keys[key][1:]
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        handle, name = self._find(key)
+        return tuple(handle.get_slice(name).get_shape())
+
+    def kind(self, key: str) -> str:
+        """The dtype as safetensors spells it, such as "BF16", "F8_E4M3" or "I8"."""
+        handle, name = self._find(key)
+        return handle.get_slice(name).get_dtype()
+
+    def check_shape(self, key: str, *shapes: tuple[int, ...]) -> None:
+        if self.shape(key) not in shapes:
+            wanted = " or ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
+            raise self.error(key, f"must have shape {wanted}, got {self.shape(key)}")
+
+    def read(self, key: str, device: torch.device | str = "cpu") -> Tensor:
+        handle, name = self._find(key)
+        return handle.get_tensor(name).to(device, copy=True)  # PyTorch's own memory is aligned, and can be resized
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Where to write a file or a folder that is to appear at `path` whole, or not at all."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, f"the folder for {path.name} must exist", str(path.parent))
+    with tempfile.TemporaryDirectory(prefix=".onepass-", dir=path.parent) as folder:
+        yield Path(folder, path.name)
+        os.replace(Path(folder, path.name), path)
+
+
+def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    with staged(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # safetensors makes files that only their owner can read
+        try:
+            save_file(tensors, temporary, {"format": "pt", **metadata})
+        except SafetensorError as error:
+            raise OSError(f"{path} could not be written: {error}") from None
+        temporary.chmod(mode)
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
