@@ -4,7 +4,7 @@ The public names are those listed here, those of `onepass.nn` and `onepass.lora`
 private.
 """
 
-from onepass import nn, norm
+from onepass import lora, nn, norm
 from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.gemm import scaled_linear
 from onepass.models import accelerate, load_quantized, quantize_model, save_quantized
@@ -48,6 +48,7 @@ __all__ = [
     "knn",
     "layer_norm",
     "load_quantized",
+    "lora",
     "nn",
     "norm",
     "pool_neighbors",

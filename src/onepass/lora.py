@@ -1,0 +1,125 @@
+"""Low-rank adapters, kept unmerged: rounding a merged weight to 8 bits would lose most of a small update.
+
+A model can hold several under different names, and their updates add. An error leaves the model as it was.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.nn import Module, Parameter
+
+from onepass.models import adapters
+from onepass.models.checkpoints import peft
+from onepass.models.checkpoints.files import PathLike
+from onepass.models.checkpoints.slots import unwrapped
+from onepass.nn.linear import Adapter, QuantLinear
+from onepass.runtime import checks
+from onepass.runtime.layout import compute_type
+
+__all__ = ["add", "load", "remove", "save", "set_strength"]
+
+
+def _names(model: Module) -> list[str]:
+    return sorted({name for layer in adapters.adaptable(model).values() for name in adapters.held_by(layer)})
+
+
+def _holders(model: Module, name: str) -> dict[str, Module]:
+    model = unwrapped(model)
+    if name not in _names(model):
+        raise ValueError(f"name must be that of one of the model's adapters, {_names(model)}, got {name!r}")
+    return {path: layer for path, layer in adapters.adaptable(model).items() if name in adapters.held_by(layer)}
+
+
+def _check_new(model: Module, name: str) -> None:
+    if not isinstance(name, str) or not name or "." in name or hasattr(torch.nn.ModuleDict(), name):
+        raise ValueError(f"name must be a string with no dot that is not an attribute of nn.ModuleDict, got {name!r}")
+    if name in _names(model):
+        raise ValueError(f"name must be new to the model, got {name!r}: remove that adapter, or give another name")
+
+
+def _finite(name: str, value: float) -> float:
+    if not math.isfinite(value := checks.number(name, value)):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return value
+
+
+def _attach(model: Module, found: dict[Module, Adapter], name: str, trainable: bool) -> list[Parameter]:
+    for layer, adapter in found.items():
+        like = adapters.weight_like(layer)
+        if like.device.type == "meta":
+            raise ValueError("model must have its weights before it gets an adapter, got a layer on the meta device")
+        # Small steps would vanish in 16 bits. Frozen ones are cast now, and not in every call.
+        adapter.to(like.device, compute_type(like.dtype) if trainable else like.dtype).requires_grad_(trainable)
+    if trainable:
+        for module in model.modules():
+            for parameter in () if isinstance(module, Adapter) else module.parameters(recurse=False):
+                parameter.requires_grad_(False)
+    for layer, adapter in found.items():
+        adapters.attach(layer, name, adapter.train(layer.training))
+    return [parameter for adapter in found.values() for parameter in adapter.parameters()]
+
+
+def load(
+    model: Module, folder: PathLike, *, name: str = "default", strength: float = 1.0, trainable: bool = False
+) -> list[Parameter]:
+    """Put the adapter that PEFT saved in `folder` on `model`, and give its parameters. `trainable` is as in `add`."""
+    model, strength = unwrapped(model), _finite("strength", strength)
+    _check_new(model, name)
+    if not Path(folder).is_dir():
+        raise FileNotFoundError(f"folder must be one that holds {peft.CONFIG} and {peft.WEIGHTS}, got {folder}")
+    found = peft.read(model, Path(folder))
+    for adapter in found.values():
+        adapter.strength = strength
+    return _attach(model, found, name, trainable)
+
+
+def add(
+    model: Module, targets: str | Sequence[str] | None = None, *, rank: int = 8, alpha: float | None = None,
+    name: str = "default",
+) -> list[Parameter]:  # fmt: skip
+    """Add a trainable adapter that changes nothing yet, freeze the model's own parameters, and give the adapter's.
+
+    `targets` are the ends of linear layers' names, such as "q_proj"; by default, every `QuantLinear`. The update is
+    scaled by `alpha / rank`, which is 1 by default.
+    """
+    model = unwrapped(model)
+    _check_new(model, name)
+    if checks.count("rank", rank) == 0:
+        raise ValueError("rank must be at least 1, got 0")
+    scaling, layers = 1.0 if alpha is None else _finite("alpha", alpha) / rank, adapters.adaptable(model)
+    chosen = [layer for layer in layers.values() if targets is None and isinstance(layer, QuantLinear)]
+    ends = sorted({path.rpartition(".")[2] for path in layers})
+    for target in [targets] if isinstance(targets, str) else targets or ():
+        if not (matches := [layer for path, layer in layers.items() if f".{path}".endswith(f".{target}")]):
+            raise ValueError(f"targets must each end the name of a linear layer, such as {ends}, got {target!r}")
+        chosen += matches
+    if not chosen:
+        raise ValueError(f"targets must name some of {ends}, or be None for a model with 8-bit layers, got {targets!r}")
+    found: dict[Module, Adapter] = {}
+    for layer in dict.fromkeys(chosen):
+        N, K = adapters.weight_like(layer).shape
+        found[layer] = Adapter(torch.empty(rank, K).uniform_(-(K**-0.5), K**-0.5), torch.zeros(N, rank), scaling)
+    return _attach(model, found, name, True)
+
+
+def set_strength(model: Module, strength: float, *, name: str = "default") -> None:
+    """Multiply the adapter's update by `strength` from now on: 1 is as trained, and 0 is off."""
+    strength = _finite("strength", strength)
+    for layer in _holders(model, name).values():
+        adapters.held_by(layer)[name].strength = strength
+
+
+def remove(model: Module, *, name: str = "default") -> None:
+    """Take the adapter off. The model then gives the bits that it gave without it."""
+    for layer in _holders(model, name).values():
+        adapters.detach(layer, name)
+
+
+def save(model: Module, folder: PathLike, *, name: str = "default") -> None:
+    """Write the adapter into `folder` in PEFT's format, at a strength of 1."""
+    held = {path: adapters.held_by(layer)[name] for path, layer in _holders(model, name).items()}
+    if "" in held:
+        raise ValueError("model must hold the adapted layer under a name, got the layer itself")
+    peft.save(unwrapped(model), held, Path(folder))
