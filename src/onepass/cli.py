@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +12,13 @@ from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
 import onepass
 from onepass.bench import gemm, report, run
+from onepass.models.checkpoints import files, pretrained
+from onepass.models.report import Report
+from onepass.nn.linear import QuantLinear, weight_of
 from onepass.runtime import backends
 from onepass.runtime.device import facts
 
@@ -88,3 +93,78 @@ def bench(
     if not all(result.right for result in results):
         console.print("[red]Some results were further from float64 than the contract allows, and were not timed.[/]")
         raise typer.Exit(1)
+
+
+class Codes(StrEnum):
+    fp8 = "fp8"
+    int8 = "int8"
+
+
+class Floats(StrEnum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+def _new_path(out: Path, model: str) -> Path:
+    place = Path(os.path.realpath(out))
+    if Path(model).exists() and place.is_relative_to(os.path.realpath(model)):
+        raise typer.BadParameter(f"it must lie outside MODEL, got {out}", param_hint="OUT")
+    if os.path.lexists(place) and not (place.is_dir() and place.suffix != ".safetensors" and not any(place.iterdir())):
+        raise typer.BadParameter(f"it must be new or an empty folder, but {out} exists", param_hint="OUT")
+    if not (place.parent.is_dir() and os.access(place.parent, os.W_OK)):
+        raise typer.BadParameter(f"{place.parent} must be a folder that can be written to", param_hint="OUT")
+    return place
+
+
+def _convert(model: torch.nn.Module, dtype: torch.dtype, skip: list[str], min_features: int) -> Report:
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task("Converting", total=sum(weight_of(module) is not None for module in model.modules()))
+        seen = set()
+
+        def count(module: torch.nn.Module, *_: object) -> None:
+            if isinstance(module, QuantLinear):
+                seen.add(module)
+                progress.update(task, completed=len(seen))
+
+        with register_module_buffer_registration_hook(count):
+            done = onepass.quantize_model(model, dtype, skip=skip, min_features=min_features)
+        progress.update(task, total=len(seen))
+    return done
+
+
+@app.command()
+def quantize(
+    model: Annotated[str, typer.Argument(help="The name or folder of a transformers or diffusers model.")],
+    out: Annotated[Path, typer.Argument(help="A new folder, or for the weights alone a new .safetensors file.")],
+    dtype: Annotated[Codes, typer.Option(help="The type of the 8-bit layers.")] = Codes.fp8,
+    rest: Annotated[
+        Floats | None, typer.Option(help="The type of all else; as stored by default, or bfloat16 for diffusers.")
+    ] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave this layer. May be repeated.")] = None,
+    min_features: Annotated[int, typer.Option(min=0, help="Leave layers with fewer inputs or outputs.")] = 256,
+    subfolder: Annotated[str, typer.Option(metavar="NAME", help="Which model of a pipeline.")] = "",
+) -> None:
+    """Convert a model's linear layers to 8 bits, and save it for onepass.load_quantized."""
+    place, console = _new_path(out, model), Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    try:
+        folder = pretrained.companions(model, subfolder)
+        loaded = pretrained.load(model, subfolder, folder, getattr(torch, rest) if rest else None)
+        done = _convert(loaded, torch.int8 if dtype == Codes.int8 else torch.float8_e4m3fn, skip or [], min_features)
+        console.print(str(done))
+        if not any(isinstance(module, QuantLinear) for module in loaded.modules()):
+            raise ValueError("no layer was converted; see --min-features and --skip")
+        with files.staged(place) as staged:
+            if place.suffix != ".safetensors":
+                staged.mkdir()
+                pretrained.copy_companions(loaded, folder, staged)
+            onepass.save_quantized(loaded, staged)
+            _new_path(out, model)  # converting takes long enough for something to appear there
+    except typer.BadParameter:
+        raise
+    except Exception as error:  # the libraries raise many kinds, for a wrong name or a damaged file alike
+        hint = " (converting needs onepass[models], and diffusers for its own models)" * isinstance(error, ImportError)
+        typer.echo(f"Could not convert {model}: {error}{hint}", err=True)
+        raise typer.Exit(1) from None
+    console.print(f"Wrote {out}")
