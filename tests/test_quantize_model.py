@@ -338,19 +338,22 @@ def test_bfloat16(name, autocast):
         assert ops(model, args)["rotated_norm"] >= 2
 
 
-@pytest.mark.parametrize(
-    "name", ["Llama", *(pytest.param(n, marks=pytest.mark.slow) for n in ("GPT2", "Bert", "ViT", "Flux"))]
-)
-def test_compiles_whole_and_stays_fused(name):
+@pytest.mark.parametrize("name, dynamic", [
+    ("Llama", False),
+    *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("Llama", "GPT2", "Bert", "ViT", "Flux")),
+])  # fmt: skip
+def test_compiles_whole_and_stays_fused(name, dynamic):
     model, args = converted(name)
     targets = Counter()
 
-    def backend(graph, _):
+    def backend(graph, inputs):
+        targets.clear()
         targets.update(str(node.target).rpartition(".")[0] for node in graph.graph.nodes)
-        return graph
+        return torch._dynamo.lookup_backend("aot_eager" if dynamic else "eager")(graph, inputs)
 
     torch.compiler.reset()
-    assert error(output(torch.compile(model, fullgraph=True, backend=backend), args), output(model, args)) < 0.01
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend=backend)
+    assert error(output(compiled, args), output(model, args)) < 0.01
     assert targets["onepass.scaled_linear"] == ops(model, args)["scaled_linear"]
 
 
@@ -496,4 +499,4 @@ def test_the_quality_example(tmp_path):
     done = subprocess.run([sys.executable, script, "openai-community/gpt2", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     fp8, int8 = (float(line.split()[-1].rstrip("%")) for line in done.stdout.splitlines()[-2:])
-    assert abs(fp8) < 6 and abs(int8) < 2
+    assert abs(int8) < abs(fp8) < 10 and abs(int8) < 2

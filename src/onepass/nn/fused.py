@@ -78,10 +78,15 @@ def join(*layers: Any) -> None:
     kinds = {(each.per, each.in_features, each.codes.dtype, each.codes.device, each.bias is None) for each in layers}
     if len(kinds) == 1 and layers[0].per == "row" and read_alike(*layers):
         with torch.inference_mode(False):
-            codes, scale = end_to_end([each.codes for each in layers]), end_to_end([each.scale for each in layers])
+            codes, scale = (
+                end_to_end([getattr(each, name) for each in layers]).detach() for name in ("codes", "scale")
+            )
             sizes = [layer.out_features for layer in layers]
             for layer, *parts in zip(layers, codes.split(sizes), scale.split(sizes), strict=True):
-                layer.codes, layer.scale = parts
+                layer.codes, layer.scale = (part.detach() for part in parts)
+        for whole in codes, scale:  # or a compiler would take them for inputs, and copy them into its CUDA graphs
+            torch._dynamo.mark_static(whole)
+            torch._dynamo.mark_static_address(whole, guard=False)
         layers[0]._joint = codes, scale, [(layer.codes, layer.scale) for layer in layers]
 
 
