@@ -133,3 +133,10 @@ def test_channels_last_and_column_slices_are_read_in_place(on_kernels):
     for x in image, on_kernels.randn(3, 4, 64).chunk(2, -1)[1], on_kernels.randn(40).expand(3, 40), image[:, :2]:
         assert kernels(onepass.gelu_tanh, x) == ["activation_forward"]
         assert oracles.same_bits(onepass.gelu_tanh(x), onepass.gelu_tanh(x.contiguous()))
+
+
+def test_gelu_codes_keep_the_tail(on):
+    """Each row is its own scale, so this reads the value itself."""
+    x = on(torch.linspace(-12.5, 6, 400))[:, None]
+    got = onepass.gelu(x, quantize_to=torch.int8)
+    np.testing.assert_allclose(oracles.values_of(got), oracles.gelu(wide(x))[0], rtol=1e-3)

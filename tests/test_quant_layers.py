@@ -79,11 +79,11 @@ def test_moves_casts_and_copies_keep_the_bits(dtype):
         assert other.weight.dtype == other.bias.dtype != torch.float32
 
 
-@pytest.mark.parametrize("options", [{"dtype": FP8, "rotation": 256}, {"dtype": INT8, "rotation": None}])
+@pytest.mark.parametrize("options", [{"dtype": FP8, "rotation": 64}, {"dtype": INT8, "rotation": None}])
 def test_a_state_dict_of_another_kind_is_refused(options):
     layer = QuantLinear(linear(), INT8)
     before = layer.codes.clone()
-    with pytest.raises(RuntimeError, match="codes must be torch.int8 with rotation 256, got"):
+    with pytest.raises(RuntimeError, match="codes must be torch.int8 with rotation 64, got"):
         layer.load_state_dict(QuantLinear(linear(), **options).state_dict())
     assert torch.equal(layer.codes, before)
 

@@ -393,11 +393,18 @@ def test_what_is_left_and_why():
     reasons = {
         "hooked": "hooks", "tied": "tied", "head": "head", "skipped": "skip*", "parametrized": "parametrized",
         "small": "fewer than 32", "odd": "multiple of 16", "own": "forward of its own", "embedding": "embedding",
-        "reading.read": "Reading reads", "looping.listed.0": "Looping reads", "encoder.linear1": "reads its weight",
+        "reading.read": "Reading reads", "looping.listed.0": "Looping reads",
         "encoder.self_attn.out_proj": "reads its weight",
     }  # fmt: skip
     assert all(reason in report.left[name] for name, reason in reasons.items()), report
-    assert list(layers_of(model)) == ["plain", "reading.asked", "reading.listed.0"] and model.again is model.plain
+    assert list(layers_of(model)) == [
+        "plain",
+        "reading.asked",
+        "reading.listed.0",
+        "encoder.linear1",
+        "encoder.linear2",
+    ]
+    assert model.again is model.plain
     assert report.swapped["plain"] == "FP8 e4m3" and "Linear (small): it has fewer" in str(report)
     for name in "reading", "looping", "encoder":
         assert model[name](randn(2, 3, 32)).isfinite().all()
@@ -407,6 +414,33 @@ def test_what_is_left_and_why():
 def test_heads_are_left(tied):
     model, _ = converted("Llama", tie_word_embeddings=tied)
     assert type(model.lm_head) is nn.Linear and (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+
+
+def test_pytorchs_own_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).to(DEVICE).eval()
+    x, padding = randn(2, 5, 32), torch.arange(5, device=DEVICE) >= torch.tensor([[5], [3]], device=DEVICE)
+    true = copy.deepcopy(model).double()(x.double(), src_key_padding_mask=padding)
+    onepass.quantize_model(model, INT8, min_features=32)
+    assert (
+        len(layers_of(model)) == 4
+        and 0 < error(model(x, src_key_padding_mask=padding)[~padding], true[~padding]) < 0.02
+    )
+
+
+def test_a_patch_embedding_becomes_a_product():
+    convs = {"proj": nn.Conv2d(3, 8, (7, 2), (7, 2)), "overlapping": nn.Conv2d(3, 8, 3, 2)}
+    model, x = type("PatchEmbed", (nn.ModuleDict,), {})(convs).to(DEVICE), randn(2, 3, 16, 6)
+    true = copy.deepcopy(model.proj).double()(x.double())
+    assert list(onepass.quantize_model(model, INT8).swapped) == ["proj"] and error(model.proj(x), true) < 1e-6
+
+
+def test_offloaded_layers_come_and_go():
+    offload = pytest.importorskip("accelerate").cpu_offload
+    model, args = converted("Llama")
+    expected = output(model, args)
+    offload(model.cpu(), torch.device(DEVICE), offload_buffers=True)
+    assert error(output(model, args), expected.double()) < 0.1
+    assert all(layer.codes.is_meta and layer.scale.dtype == torch.float32 for layer in layers_of(model).values())
 
 
 def test_t5_asks_for_its_weights_type():

@@ -53,7 +53,7 @@ def test_nan_spoils_only_its_row(on):
 def test_a_norm_rotates_its_result(on, N):
     x, residual, weight = on.randn(2, N), on.randn(2, N), on.randn(N)
     x[1] *= 1e30  # whose squares overflow
-    layer = QuantLinear(torch.nn.Linear(N, 1, device=on.device), torch.int8)
+    layer = QuantLinear(torch.nn.Linear(N, 1, device=on.device), torch.int8, rotation=256)
     got, total = fused.normed(layer, x, fused.Norm(weight, None, 1e-5), residual)
     assert got.rotation == 256 and torch.equal(total, x + residual)
     oracles.assert_row_codes(

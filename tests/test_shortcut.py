@@ -70,6 +70,7 @@ def test_a_mode_still_sees_the_operator(learnt):
 
 def test_what_is_learnt_is_bounded_and_holds_no_tensor(monkeypatch):
     monkeypatch.setattr(shortcut, "_CAPACITY", 4)
+    onepass.rms_norm(torch.randn(20, 8), 8)  # the compiler leaves its callers' frames to the garbage collector
     for rows in range(1, 12):
         x = torch.randn(rows, 8)
         onepass.rms_norm(x, 8)

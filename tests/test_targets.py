@@ -51,7 +51,7 @@ def test_every_kernel_compiles(arch):
         "activation_backward", "activation_codes", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales",
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
-        "farthest_held", "farthest_pruned", "list_pool", "list_scatter",
+        "farthest_held", "farthest_pruned", "list_pool", "list_scatter", "rotary",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -95,6 +95,7 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 
 def _families():
+    from onepass.models.blocks.rotary import rotary_into
     from onepass.points.gpu import balls
 
     def both_ways(function, *tensors):
@@ -124,6 +125,8 @@ def _families():
     onepass.knn(cloud, None, 16)
     for count in 4096, 24000:
         onepass.farthest_points(cloud[:, :count], 2)
+    q, angles = _empty(1, 64, 24, 128), _empty(1, 64, 128, dtype=torch.float32)
+    rotary_into(q, q, q[0, 0, 0], q[0, 0, 0], angles, angles, 1e-6, True, torch.empty_like(q), torch.empty_like(q))
     balls._order(-1, 1)(near, near.int(), near)
 
 
@@ -148,7 +151,7 @@ def _products(gpu, built, largest_only):
         problem, picked = problem_of(kind), {}
         if largest_only and kind not in ("fp8", "int8 codes", "blocks", "gated", "weight only"):
             continue
-        if kind == "int8 codes" and gpu.sm != 90:  # it is there for Hopper's overlapped tile
+        if kind in ("int8 codes", "hidden") and gpu.sm != 90:  # they are there for main loops of Hopper's
             continue
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):

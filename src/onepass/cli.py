@@ -24,7 +24,11 @@ from onepass.runtime.device import facts
 
 app = typer.Typer(help=onepass.__doc__.splitlines()[0], no_args_is_help=True, add_completion=False)
 
-_OPS = ["scaled_linear" if name == "gemm" else name for name in run.OPS if name not in ("host", "SetAbstraction")]
+_OPS = [
+    "scaled_linear" if name == "gemm" else name
+    for name in run.OPS
+    if name.islower() and name not in ("host", "quantize_model")
+]
 
 
 def _devices() -> list[torch.device]:

@@ -41,6 +41,12 @@ ERF_POWERS_64 = (
     0.00569056406604817, 0.021937010289804586, 0.05369583689130515, 0.09880787362503694, 0.1451948228408539,
     0.1750431544844059,
 )  # fmt: skip
+# For results that become codes, log2 of Q itself, in powers of a. a * Q is within 4e-7, and within 0.06% up to a = 13.
+TAIL_LOG_POWERS = (
+    4.5208381e-08, -2.62588589e-06, 6.536651e-05, -0.000925447066, 0.00842472978, -0.0537497671, -0.458660728,
+    -1.15118762, -0.999999766,
+)  # fmt: skip
+TAIL_LIMIT = 14.0  # where Q is below the least normal float32
 
 PLAIN = ("gelu_tanh", "gelu", "silu")
 GATED = {"geglu": "gelu_tanh", "swiglu": "silu"}  # the activation of the gate half

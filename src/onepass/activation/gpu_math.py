@@ -12,6 +12,7 @@ _LINEAR, _CUBIC, _ERF_P = tl.constexpr(constants.LINEAR), tl.constexpr(constants
 _TANH_LIMIT, _ERF_LIMIT, _SILU_LIMIT = (tl.constexpr(constants.LIMITS[name]) for name in constants.PLAIN)
 _ERF_POWERS, _ERF_POWERS_64 = tl.constexpr(constants.ERF_POWERS), tl.constexpr(constants.ERF_POWERS_64)
 _ERF_SLOPE_POWERS, _ERF_ZERO = tl.constexpr(constants.ERF_SLOPE_POWERS), tl.constexpr(constants.ERF_ZERO)
+_TAIL_LOG_POWERS, _TAIL_LIMIT = tl.constexpr(constants.TAIL_LOG_POWERS), tl.constexpr(constants.TAIL_LIMIT)
 _HALF_LOG2_E, _DENSITY = tl.constexpr(0.5 / math.log(2)), tl.constexpr(math.sqrt(0.5 / math.pi))
 
 
@@ -69,12 +70,15 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 def activate_for_codes(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """`activate` in fewer instructions, for a result that is about to be rounded to 8 bits.
 
-    It flushes results below 2e-36 to zero, and gives NaN for -inf; +inf makes a block's scale NaN in any case.
+    It flushes results below 2e-36 to zero, and may give NaN for -inf; +inf makes a block's scale NaN in any case.
     """
     if NAME == "gelu_tanh":
         minus_z = x * tl.fma(x * x, constant(-2 * _CUBIC * _HALF_LOG2_E, x), constant(-2 * _LINEAR * _HALF_LOG2_E, x))
         return x * reciprocal(1.0 + tl.exp2(minus_z))
     elif NAME == "silu":
         return x * reciprocal(1.0 + tl.exp2(x * (-2 * _HALF_LOG2_E)))
+    elif NAME == "gelu" and x.dtype == tl.float32:
+        a = min_nan(tl.abs(x), constant(_TAIL_LIMIT, x))
+        return tl.fma(a * -1.0, tl.exp2(_polynomial(a, _TAIL_LOG_POWERS, 9)), tl.maximum(x, 0.0))
     else:
         return activate(x, NAME)

@@ -43,7 +43,15 @@ def _vit(full: bool) -> Built:
         image_size=side, patch_size=14,
     )  # fmt: skip
     pixels = _randn(batch, 3, side, side)
-    return _made(partial(library.ViTModel, config, add_pooling_layer=False)), lambda model: lambda: model(pixels)[0]
+
+    def forward(model: Any) -> Tensor:
+        """While a CUDA graph is recorded, the model's own forward makes a mask, which takes the slowest attention."""
+        x = model.embeddings(pixels)
+        for layer in model.layers:
+            x = layer(x, None)
+        return model.layernorm(x)
+
+    return _made(partial(library.ViTModel, config, add_pooling_layer=False)), lambda model: partial(forward, model)
 
 
 def _flux(full: bool) -> Built:

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 import torch._functorch.config
 
-from onepass.bench import activations, conversions, gemm, layers, neighbors, norms, points, timing
+from onepass.bench import activations, conversions, gemm, layers, models, neighbors, norms, points, timing
 from onepass.bench.case import Case, Timed
 
 OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
@@ -22,6 +22,7 @@ OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "gemm": gemm.cases,
     "QuantLinear": layers.linear,
     "QuantMLP": layers.mlp,
+    "quantize_model": models.cases,
     "ball_pool": points.cases,
     "ball_query": neighbors.ball_query,
     "radius_graph": neighbors.radius_graph,

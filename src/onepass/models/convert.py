@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import nn
 
 from onepass.models import blocks
 from onepass.models.blocks.choice import Choice
+from onepass.models.blocks.patches import swap_patches
 from onepass.models.report import Report
 from onepass.models.swap import accelerate
 from onepass.models.trace import Unknown
@@ -21,13 +23,24 @@ def _describe(layer: QuantLinear) -> str:
     return kind + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
 
 
+def _without_fast_path(module: Any) -> None:
+    """PyTorch's encoder would hand the weights to a kernel of its own, unless these say that it cannot."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
+
+
 def fuse_blocks(model: nn.Module) -> Report:
     """Fuse the known blocks around the `QuantLinear` layers that `model` has now, and `accelerate` the rest."""
     report, skipped = Report(), set()
     for name, module in model.named_modules():
+        for child in swap_patches(module):
+            report.swapped[f"{name}.{child}".lstrip(".")] = "a matrix product, in its own type"
         if isinstance(module, QuantLinear):
             report.swapped[name] = _describe(module)
         elif any(isinstance(inner, QuantLinear) for inner in module.modules()):
+            _without_fast_path(module)
             try:
                 if (plan := blocks.plan_for(module)) is not None:
                     blocks.follow(module, plan)

@@ -13,8 +13,10 @@ from onepass.nn.linear import QuantLinear, result_type
 from onepass.norm import operators
 from onepass.quant import Quantized
 from onepass.quant.quantized import unchecked
+from onepass.runtime.shortcut import Shortcut
 
 _GATED_FORM = {plain: gated for gated, plain in GATED.items()}
+_norm, _rotated_norm = Shortcut(operators.norm).call, Shortcut(operators.rotated_norm).call
 
 
 class Norm(NamedTuple):
@@ -53,11 +55,11 @@ def normed(
 ) -> tuple[Any, Tensor]:
     """The norm of `residual + x * gate` as `layer` would quantise it, and that sum; with no residual, of `x` itself."""
     codes, rotation = _input_codes(layer), None if layer is None else layer.rotation
-    args = x, norm.weight, norm.bias, residual, gate, 1, norm.centre, norm.offset, norm.eps
+    tensors, settings = (x, norm.weight, norm.bias, residual, gate), (1, norm.centre, norm.offset, norm.eps)
     if codes and rotation:
-        result, total, _, scale = operators.rotated_norm(*args, codes, False, rotation)
+        result, total, _, scale = _rotated_norm(tensors, (*settings, codes, False, rotation))
     else:
-        result, total, _, scale = operators.norm(*args, codes or x.dtype, False)
+        result, total, _, scale = _norm(tensors, (*settings, codes or x.dtype, False))
     return unchecked(result, scale, "row", x.dtype, rotation) if codes else result, x if total is None else total
 
 

@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from onepass.gemm.ops import scaled_linear, with_low_rank
 from onepass.quant import Quantized, dequantize, quantize
-from onepass.quant.constants import CODE_TYPES, ROTATIONS, Per, group_of
+from onepass.quant.constants import CODE_TYPES, Per, group_of
 from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
@@ -23,10 +23,9 @@ def weight_of(layer: Any) -> Tensor | None:
     return layer.weight.T if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf") else None
 
 
-def usual_rotation(K: int, per: Per = "row") -> int | None:
-    """The largest group that K allows, since it spreads an outlier the thinnest."""
-    widest = group_of(per)[1] or K
-    return next((size for size in reversed(ROTATIONS) if K % size == 0 and size <= widest), None)
+def usual_rotation(K: int) -> int | None:
+    """Groups of 64 cost next to nothing. Those of 256 add a quarter to quantising, and were no more exact on GPT-2."""
+    return next((size for size in (64, 16, 4) if K % size == 0), None)
 
 
 class Adapter(Module):
@@ -79,7 +78,7 @@ class QuantLinear(Module):
             raise TypeError(f"linear must be an nn.Linear or transformers' Conv1D, got {type(linear).__name__}")
         checks.dtype("dtype", dtype, CODE_TYPES)
         if rotation == "auto":
-            rotation = usual_rotation(weight.shape[1], per) if dtype == torch.int8 and _by_row(inputs) else None
+            rotation = usual_rotation(weight.shape[1]) if dtype == torch.int8 and _by_row(inputs) else None
         self._hold(quantize(weight.detach(), dtype, per, rotation=rotation), linear.bias, inputs)  # type: ignore[arg-type]
         self.train(linear.training)
 

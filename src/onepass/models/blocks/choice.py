@@ -47,7 +47,9 @@ def _reachable(cls: Any) -> Iterator[CodeType]:
 @cache
 def _weights_read(cls: Any) -> set[str]:
     """For each `x.a.b.weight` whose values the forward uses, "a.b"; or "" if no attribute says whose weight it is."""
-    found = set()
+    found: set[str] = set()
+    if cls in (nn.TransformerEncoderLayer, nn.TransformerEncoder):  # only on a path that `fuse_blocks` turns off
+        return {"self_attn.out_proj"}
     for code in _reachable(cls):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         attributes: list[Any] = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]

@@ -95,7 +95,9 @@ def _promoted(
     """
     _, _, full, empty = ring
     PARTS: gl.constexpr = len(sums)
-    part = zeros(P.integer, T)
+    # Scales of `a` alone serve every part, and are loaded a step ahead: each eighth load misses the cache.
+    AHEAD: gl.constexpr = P.a_cols != 0 and P.w_cols == 0
+    part, coming = zeros(P.integer, T), _scales(origin, 0, 0, e, P, T) if AHEAD else 1.0
     mbarrier.wait(full.index(slot), phase)
     for step in range(steps):
         added = ()
@@ -104,7 +106,10 @@ def _promoted(
             # K is never 0. Seeming to need the first part's product keeps ptxas from starting the second one early,
             # which takes 64 more registers than there are.
             product = start(part if p else gl.zeros_like(part), ring, slot, 0, ME, p, e.K == 0 if p else False, T)
-            scale = _scales(origin, p, step, e, P, T)
+            if not AHEAD:
+                scale = _scales(origin, p, step, e, P, T)
+            elif p == 0:
+                scale, coming = coming, _scales(origin, 0, step + 1, e, P, T)
             if p == 0:
                 mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
             if p == PARTS - 1:
