@@ -123,8 +123,8 @@ def test_shapes_and_the_incoming_gradient(on, shape):
 def test_only_the_input_is_saved(on):
     x = on.randn(4).requires_grad_()
     y = onepass.gelu_tanh(x)
-    saved, nothing = y.grad_fn.saved_tensors
-    assert saved is x and nothing is None
+    (saved,) = (tensor for tensor in y.grad_fn.saved_tensors if tensor is not None)
+    assert saved is x
 
 
 def test_channels_last_and_column_slices_are_read_in_place(on_kernels):

@@ -72,7 +72,7 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     registers = 128 if itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
     return Search(
         grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,
-        programs(cdiv(queries, group), gpu, 8 if group == 1 else 4), registers, describe(grid),
+        programs(cdiv(queries, group), gpu, 7 if group == 1 else 4), registers, describe(grid),
     )  # fmt: skip
 
 
