@@ -53,6 +53,7 @@ _operator = Operator(
     _allocate,
     Wired(_wire, grads=1, results=2),
     batches=True,
+    sharding=lambda input, up, name, codes: (0, [input.dim() - (codes is not None)] * 2),
 )
 _activation = Shortcut(_operator, _settle).call
 _gradients = Shortcut(

@@ -75,7 +75,7 @@ def end_to_end(parts: Sequence[Tensor]) -> Tensor:
 
 def join(*layers: Any) -> None:
     """Lay the weights end to end, if one product can serve them all. Each layer's tensors become views."""
-    if len(set(layers)) < max(2, len(layers)) or not all(isinstance(layer, QuantLinear) for layer in layers):
+    if len(set(layers)) < max(2, len(layers)) or not all(type(layer) is QuantLinear for layer in layers):
         return
     kinds = {(each.per, each.in_features, each.codes.dtype, each.codes.device, each.bias is None) for each in layers}
     if len(kinds) == 1 and layers[0].per == "row" and read_alike(*layers):

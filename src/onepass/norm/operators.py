@@ -81,6 +81,7 @@ norm = Operator(
     _allocate,
     Wired(_wire, grads=2, results=5),
     batches=True,
+    sharding=lambda *args: (0, [0 if tensor is None else tensor.dim() - args[5] for tensor in args[:5]]),
 )
 # For inference: the same, but the result is rotated before it becomes codes.
 rotated_norm = Operator(

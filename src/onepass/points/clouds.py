@@ -74,6 +74,12 @@ def empty_tree(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
     return points.new_empty((4, record_stride(rows))), points.new_empty((7, rows // (FAN - 1) + 2 * FAN))
 
 
+def by_cloud(points: Tensor, queries: Tensor | None, query_bounds: Tensor | None) -> tuple[int, int]:
+    """How many first dimensions of the points, and of the queries, may be sharded. None of a packed batch may."""
+    batched = int(points.dim() == 3)
+    return batched, batched * (2 if queries is not None and query_bounds is None else 1)
+
+
 def readable(values: Tensor) -> bool:
     """Whether they can be checked with no sync, and with no tracer to mislead."""
     return values.is_cpu and not torch.compiler.is_compiling() and is_plain(values) and not watched()

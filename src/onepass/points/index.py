@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onepass.points import clouds, operators
-from onepass.runtime import checks
+from onepass.runtime import checks, shards
 from onepass.runtime.operator import is_plain, transformed, watched
 
 Structure = tuple[Tensor | None, Tensor | None]
@@ -27,6 +27,8 @@ class PointIndex:
     ) -> None:
         self.radius = checks.non_negative("radius", radius)
         self.points = clouds.coordinates("points", points)
+        if shards.is_sharded(points):
+            raise TypeError("points must be a plain tensor, got a DTensor: index its to_local(), or use no index")
         self._bounds = clouds.bounds_of("point", self.points, point_lengths, point_offsets)
         self._grid = NONE
         if torch.compiler.is_compiling() or operators.point_grid.binder(self.points.device) is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from onepass.points import clouds, operators
 from onepass.points.constants import MAX_POINTS
 from onepass.points.index import PointIndex, Search, search
-from onepass.runtime import checks
+from onepass.runtime import checks, shards
 
 
 def _check_sizes(found: Search, count: int, start: int | Tensor) -> None:
@@ -35,6 +35,13 @@ def _check_sizes(found: Search, count: int, start: int | Tensor) -> None:
 def sampled(found: Search, count: int, start: int | Tensor = 0) -> Tensor:
     """With no checks: clouds that run out of points end in -1."""
     points, _, bounds, _ = found.constants
+    if any(shards.is_sharded(each) for each in (points, bounds, start)):
+
+        def mine(points: Tensor, bounds: Tensor | None, starts: Tensor | None) -> Tensor:
+            return sampled(Search(points, None, bounds, None, None), count, start if starts is None else starts)
+
+        given = points, bounds, start if isinstance(start, Tensor) else None
+        return shards.on_shards(mine, given, (0, [int(points.dim() == 3)] * 3))
     B, (starts, first) = (
         clouds.sizes(found.points, bounds).clouds,
         (start, 0) if isinstance(start, Tensor) else (None, start),

@@ -10,7 +10,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
-from onepass.runtime import backends, control, transforms
+from onepass.runtime import backends, control, shards, transforms
 
 _LIBRARY = torch.library.Library("onepass", "DEF")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -90,6 +90,7 @@ class Operator:
 
     Without `gradient` the results are constants to autograd, unless the operator `is_backward`. With `batches`, it
     meets the terms of `transforms.transformable`; otherwise transforms and second derivatives get the reference.
+    With `sharding`, a function of the arguments, it takes DTensors; its tensors must come first.
     """
 
     def __init__(
@@ -100,6 +101,7 @@ class Operator:
         gradient: Gradient | None = None,
         is_backward: bool = False,
         batches: bool = False,
+        sharding: Callable[..., shards.Rule] | None = None,
     ) -> None:
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         full_name = schema.partition("(")[0]
@@ -109,6 +111,7 @@ class Operator:
         self.family, self.allocate, self.gradient, self.is_backward = family, allocate, gradient, is_backward
         arguments = self.overload._schema.arguments
         self.tensor_positions = [i for i, given in enumerate(arguments) if "Tensor" in str(given.type)]
+        self._sharding = sharding
         self._by_device: dict[torch.device, Callable[..., Any]] = {}
         self._untraceable = any("Optional" in str(result.type) for result in self.overload._schema.returns)
         self._reference = self._implementation("reference")
@@ -125,6 +128,9 @@ class Operator:
             self._apply = self._eager_function(gradient)
 
     def __call__(self, *args: Any) -> Any:
+        count = len(self.tensor_positions)
+        if self._sharding is not None and any(shards.is_sharded(arg) for arg in args[:count]):
+            return shards.on_shards(lambda *mine: self(*mine, *args[count:]), args[:count], self._sharding(*args))
         if torch.compiler.is_compiling():
             if torch._C._are_functorch_transforms_active():  # the compiler fuses what they make of the reference
                 return self.reference(*args)

@@ -58,6 +58,7 @@ _pool = Operator(
     "onepass.points",
     _allocate,
     Gradient(_save, _backward),
+    sharding=lambda features, indices, *_: (1, [1, 2, 0, 2] if indices.dim() == 3 else [0] * 4),
 )
 _scatter = Operator(
     "pool_lists_backward(Tensor grad, Tensor indices, Tensor? offsets, Tensor? weights, Tensor? counts, SymInt points)"

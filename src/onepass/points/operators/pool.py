@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onepass.points import clouds
+from onepass.runtime import shards
 from onepass.runtime.layout import compute_type
 from onepass.runtime.operator import Gradient, Operator, define_alias
 
@@ -75,6 +77,11 @@ def _times(grad: Tensor, weight: Tensor) -> Tensor:
     return torch.stack([(grad * row).sum(-1) for row in weight], -1)
 
 
+def _sharding(features: Tensor, points: Tensor, queries: Tensor, *rest: Any) -> shards.Rule:
+    cloud, query = clouds.by_cloud(points, queries, rest[2])
+    return 2, [cloud, cloud, query, 0, cloud, cloud, 0, 0, 0]
+
+
 # A stored squared radius, if there is one, replaces the number. Kernels read it in place, so there is no host sync.
 # `starts` and `cells` are a grid that was built for `grid_radius_sq`. Winners are rows of the whole batch.
 pool_balls = Operator(
@@ -84,6 +91,7 @@ pool_balls = Operator(
     "onepass.points",
     _allocate,
     Gradient(_save, _backward),
+    sharding=_sharding,
 )
 scatter_to_winners = Operator(
     "pool_balls_backward(Tensor grad, Tensor winners, SymInt rows) -> Tensor",

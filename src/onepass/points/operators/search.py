@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onepass.points import clouds
+from onepass.runtime import shards
 from onepass.runtime.operator import Operator, unknown_size
 
 _FAMILY = "onepass.points"
@@ -33,6 +34,11 @@ def _allocate_voxels(points: Tensor, bounds: Tensor | None, size: float) -> tupl
     return _indices(points, clouds.sizes(points, bounds).clouds + 1, unknown_size(points, 1), unknown_size(points))
 
 
+def _sharding(points: Tensor, queries: Tensor | None, point_bounds: Any, query_bounds: Any, *_: Any) -> shards.Rule:
+    cloud, query = clouds.by_cloud(points, queries, query_bounds)
+    return int(queries is not None), [cloud, query, cloud, cloud, 0, 0]
+
+
 point_grid = Operator(
     "point_grid(Tensor points, Tensor? bounds, float radius_sq) -> (Tensor, Tensor)",
     _FAMILY,
@@ -43,12 +49,14 @@ ball_neighbors = Operator(
     f"ball_neighbors({_BALLS}, SymInt k, str select) -> Tensor",
     _FAMILY,
     lambda points, queries, *rest: _lists(points, queries, rest[-2], torch.int64),
+    sharding=_sharding,
 )
 ball_graph = Operator(f"ball_graph({_BALLS}) -> (Tensor, Tensor)", _FAMILY, _allocate_graph)
 nearest_neighbors = Operator(
     f"nearest_neighbors({_CLOUDS}, Tensor? records, Tensor? boxes, SymInt k) -> (Tensor, Tensor)",
     _FAMILY,
     lambda points, queries, *rest: tuple(_lists(points, queries, rest[-1], t) for t in (points.dtype, torch.int64)),
+    sharding=_sharding,
 )
 # The `total` samples are a batch themselves: shared out evenly among the clouds, or packed by `sample_bounds`.
 farthest_samples = Operator(
