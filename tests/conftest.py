@@ -91,6 +91,12 @@ def seeded():
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as a machine with a GPU does")
+    parser.addoption("--rounds", type=int, default=2, help="how many seeds each test of test_stress.py gets")
+
+
+def pytest_generate_tests(metafunc):
+    if "round" in metafunc.fixturenames:
+        metafunc.parametrize("round", range(metafunc.config.getoption("--rounds")))
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -62,6 +62,13 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
         assert result["work"] in output
 
 
+def test_the_report(tmp_path):
+    assert command("bench", "radius_graph", "--quick", "--cpu", "--report", tmp_path / "made")[0] == 0
+    time = json.loads((tmp_path / "made/results.json").read_text())["results"][0]["microseconds"]["onepass"]
+    assert f"| {time:.1f} |" in (tmp_path / "made/report.md").read_text("utf-8")
+    assert all((tmp_path / "made" / name).read_bytes().startswith(b"\x89PNG") for name in ("peers.png", "floor.png"))
+
+
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
 def test_bench_refuses_to_time_a_wrong_result(factor, tmp_path, monkeypatch):
     dequantize = onepass.dequantize

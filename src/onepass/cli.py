@@ -3,6 +3,8 @@
 import os
 import warnings
 from enum import StrEnum
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -64,6 +66,9 @@ def bench(
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="With gemm: time every tile beside the planner's.")] = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
+    folder: Annotated[
+        Path | None, typer.Option("--report", metavar="DIR", file_okay=False, help="Also write tables and plots here.")
+    ] = None,
 ) -> None:
     """Check each op against float64, then time it beside PyTorch, installed peers and the floor."""
     names = list(dict.fromkeys(run.ALIASES.get(name, name) for name in ops or run.OPS))
@@ -72,8 +77,12 @@ def bench(
         raise typer.BadParameter(f"got {unknown[0]!r}; choose from {', '.join(run.OPS)}", param_hint="OPS")
     if sweep and (names != ["gemm"] or device.type != "cuda"):
         raise typer.BadParameter("it needs a GPU, and the op: onepass bench gemm --sweep", param_hint="--sweep")
-    if json is not None and not (json.parent.is_dir() and os.access(json.parent, os.W_OK)):
-        raise typer.BadParameter(f"{json.parent} must be a folder that can be written to", param_hint="--json")
+    for flag, path in ("--json", json), ("--report", folder):
+        place = path if path is None or path.is_dir() else path.parent
+        if place is not None and not (place.is_dir() and os.access(place, os.W_OK)):
+            raise typer.BadParameter(f"{place} must be a folder that can be written to", param_hint=flag)
+    if folder is not None and find_spec("matplotlib") is None:
+        raise typer.BadParameter("it needs matplotlib, which onepass[examples] has", param_hint="--report")
 
     cases = [case for name in names for case in (gemm.sweep if sweep else run.OPS[name])(device, quick)]
     console, results = Console(highlight=False), []
@@ -88,6 +97,8 @@ def bench(
             if json is not None:
                 report.save(json, device, results)
 
+    if folder is not None:
+        import_module("onepass.bench.pages").write(folder, device, results)
     for table in [report.sweep_table(results)] if sweep else report.tables(results):
         console.print(table)
     if not sweep:
