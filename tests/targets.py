@@ -77,6 +77,7 @@ def pretend(arch):
         built.append(Built(self.kernel.__name__, self.constants, kernel))
 
     gc.disable()
+    triton.knobs.runtime.jit_post_compile_hook = lambda **facts: None  # as a profiler sets one
     JITCallable.parse = functools.cache(JITCallable.parse)  # Triton parses a helper again for each kernel
     triton.runtime.driver.set_active(_Driver(DEVICES[arch]))
     device.facts = lambda index: DEVICES[arch]

@@ -18,11 +18,18 @@ prepared = lru_cache(maxsize=1024)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-class _Fields:
-    """A dataclass as a compile-time constant. Triton wants fields wrapped, and builds names and keys from the repr."""
+class _Fields(str):
+    """A dataclass as a compile-time constant. Triton wants fields wrapped, and builds names and keys from the repr.
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    It is a string because Triton writes constants as JSON for any compilation hook that a profiler has set.
+    """
+
+    _value: Any
+
+    def __new__(cls, value: Any) -> "_Fields":
+        made = super().__new__(cls, "_".join(str(getattr(field, "name", field)) for field in vars(value).values()))
+        made._value = value
+        return made
 
     def __getattr__(self, name: str) -> Any:
         field = getattr(object.__getattribute__(self, "_value"), name)
@@ -31,7 +38,7 @@ class _Fields:
         return triton.language.constexpr(_Fields(field) if is_dataclass(field) else field)
 
     def __repr__(self) -> str:
-        return "_".join(str(getattr(field, "name", field)) for field in vars(self._value).values())
+        return str(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Fields) and self._value == other._value
