@@ -32,9 +32,11 @@ def _computed(model: Module, key: str, slot: Slot) -> Tensor | None:
 def unsaved(model: Module, files: Files, key: str, slot: Slot) -> Tensor:
     """The stored one gives the same bits, but is stale if the model is now configured to compute something else."""
     computed = _computed(model, key, slot)
-    stored = files.read(key) if key in files.keys and files.shape(key) == slot.tensor.shape else None
-    if stored is not None and (computed is None or _alike(stored, computed)):
-        return stored
+    if key in files.keys and files.shape(key) == slot.tensor.shape:
+        files.check_values(key, slot.tensor, cast=False)
+        stored = files.read(key)
+        if computed is None or _alike(stored, computed):
+            return stored
     if computed is None:
         raise files.error(key, "is missing, and the model has it on the meta device: build that buffer on a real one")
     return computed

@@ -22,7 +22,7 @@ def _descriptors(files: Files, prefix: str) -> dict[str, Any]:
         if files.kind(key) != "U8" or math.prod(files.shape(key)) > MAX_DESCRIPTOR:
             got = f"{files.kind(key)} of shape {files.shape(key)}"
             raise files.error(key, f"must be at most {MAX_DESCRIPTOR} bytes of U8, got {got}")
-        found[name] = parse_json(files.error(key, "as text"), files.read(key).numpy().tobytes())
+        found[name] = parse_json(files.error(key, "as text"), files.read(key).flatten().numpy().tobytes())
         del files.keys[key]
     for text in [metadata[key] for metadata in files.metadata if (key := "_quantization_metadata") in metadata]:
         where = f"{files.path}: _quantization_metadata"

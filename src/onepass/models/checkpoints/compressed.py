@@ -19,7 +19,14 @@ def _need(where: str, settings: dict[str, Any], key: str, *allowed: Any) -> Any:
     value = settings.get(key) if settings.get(key) not in (None, {}) else allowed[0]
     if value not in allowed:
         raise ValueError(f"{where} must have {key} {' or '.join(map(repr, allowed))}, got {value!r:.200}")
-    return value
+    return allowed[allowed.index(value)]  # 128.0 equals 128, but is no size
+
+
+def _matches(where: str, pattern: str, name: str) -> bool:
+    try:
+        return bool(re.match(pattern, name))
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{where}: targets must be regular expressions, got {pattern!r}: {error}") from None
 
 
 def _scheme(where: str, config: dict[str, Any], name: str, module: Module) -> dict[str, Any]:
@@ -31,10 +38,7 @@ def _scheme(where: str, config: dict[str, Any], name: str, module: Module) -> di
             raise ValueError(f"{where}: {group} must have a list of targets, got {targets!r}")
         schemes |= dict.fromkeys(map(str, targets), scheme)
     classes = ["Linear"] if isinstance(module, QuantLinear) else [kind.__name__ for kind in type(module).__mro__]
-    try:
-        patterns = [target for target in sorted(schemes) if target.startswith("re:") and re.match(target[3:], name)]
-    except re.error as error:
-        raise ValueError(f"{where}: targets must be regular expressions, got {error.pattern!r}: {error}") from None
+    patterns = [target for target in sorted(schemes) if target.startswith("re:") and _matches(where, target[3:], name)]
     for target in (name, *patterns, *sorted(classes)):
         if target in schemes:
             return schemes[target]

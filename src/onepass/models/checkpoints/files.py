@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from torch import Tensor
 PathLike = str | os.PathLike[str]
 WEIGHTS = "quantized.safetensors"  # as model.safetensors, transformers would load it and leave the 8-bit layers random
 MAX_HEADER = MAX_JSON = 64 << 20  # the index of a model with a trillion weights is a quarter of this
+MAX_NAME = 1024
 
 
 def parse_json(where: object, text: str | bytes) -> dict[str, Any]:
@@ -97,6 +99,8 @@ class Files:
             # By name alone, since the files in a download cache are links to elsewhere.
             if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
                 raise self.error(key, f"must be in a shard inside the index's folder, got {name!r}")
+            if not name.isprintable() or len(name) > MAX_NAME:
+                raise self.error(key, f"must be in a shard named by at most {MAX_NAME} printable characters: {name!r}")
         return {key: self.path.parent / name for key, name in places.items()}
 
     def error(self, key: str, problem: str) -> ValueError:
@@ -122,9 +126,33 @@ class Files:
             wanted = " or ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
             raise self.error(key, f"must have shape {wanted}, got {self.shape(key)}")
 
+    def check_values(self, key: str, like: Tensor, cast: bool) -> None:
+        """That `key` holds plain values of the sort that `like` does. Unless `cast`, its dtype is going to be kept."""
+        kind = self.kind(key)
+        unscaled = (kind == "I8" and like.dim() > 1) or (kind.startswith("F8") and (like.dim() > 1 or not cast))
+        other = like.is_floating_point() != ("F" in kind) or like.is_complex() != kind.startswith("C")
+        if other or (unscaled and like.element_size() > 1):
+            raise self.error(key, f"must hold values for a {like.dtype} tensor, got {kind} with no scale")
+
     def read(self, key: str, device: torch.device | str = "cpu") -> Tensor:
         handle, name = self._find(key)
+        if self.kind(key).startswith(("F4", "F6")):
+            raise self.error(key, f"must have a dtype of 8 bits or more, got {self.kind(key)}")
+        shape = self.shape(key)
+        if len(shape) > 64 or math.prod(size or 1 for size in shape) >= 1 << 60:  # no file size bounds an empty tensor
+            raise self.error(key, f"must have a shape that a tensor can have, got {shape}")
         return handle.get_tensor(name).to(device, copy=True)  # PyTorch's own memory is aligned, and can be resized
+
+
+@contextmanager
+def brief_errors() -> Iterator[None]:
+    """Errors quote what a file holds, which may be megabytes."""
+    try:
+        yield
+    except ValueError as error:
+        if len(text := str(error)) > 1200:
+            raise ValueError(f"{text[:800]} ... {text[-300:]}") from None
+        raise
 
 
 @contextmanager

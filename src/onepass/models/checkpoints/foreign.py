@@ -32,6 +32,8 @@ def describe(files: Files, modules: dict[str, Module], prefix: str) -> dict[str,
         raise ValueError(f"{where} must have quant_method 'compressed-tensors' or 'fp8', got {method!r}")
     for key in [dotted(name, part + "_zero_point") for name in layers for part in ("weight", "input")]:
         if key in files.keys:
+            if files.kind(key) == "C64":
+                raise files.error(key, "must be real, got C64")
             if (points := files.read(key).float()).any():
                 raise files.error(key, f"must be 0, as codes are symmetric here, got {points[points != 0][0].item():g}")
             del files.keys[key]

@@ -12,8 +12,8 @@ from torch.nn import Linear, Module, Parameter
 from onepass.models import adapters
 from onepass.models.blocks.choice import Choice
 from onepass.models.checkpoints import buffers, comfy, foreign, native
-from onepass.models.checkpoints.files import Files, PathLike
-from onepass.models.checkpoints.layers import CODE_KINDS, Layer, dotted
+from onepass.models.checkpoints.files import Files, PathLike, brief_errors
+from onepass.models.checkpoints.layers import Layer, dotted
 from onepass.models.checkpoints.slots import Slot, slots_of, unwrapped
 from onepass.models.convert import _describe, fuse_blocks
 from onepass.models.report import Report
@@ -109,11 +109,10 @@ class _Load:
         if unexpected := [key for key in files.keys if key not in known]:
             raise files.error(unexpected[0], f"is unexpected{_several(unexpected)}: the model has no such tensor")
         for key, source in sources.items():
-            tensor, kind = self.slots[key].tensor, files.kind(source)
+            tensor = self.slots[key].tensor
             files.check_shape(source, tuple(tensor.shape))
-            unscaled = kind in CODE_KINDS and tensor.dim() > 1 and tensor.element_size() > 1
-            if source not in widened and (unscaled or tensor.is_floating_point() != ("F" in kind)):
-                raise files.error(source, f"must hold values for a {tensor.dtype} tensor, got {kind} with no scale")
+            if source not in widened:
+                files.check_values(source, tensor, cast=not (tensor.is_meta and self.native))
         for name, module in self.modules.items():
             for attribute, value in vars(module).items():
                 if isinstance(value, Tensor) and value.is_meta:
@@ -204,7 +203,7 @@ def load_quantized(model: Module, path: PathLike, *, device: torch.device | str 
     model, place = unwrapped(model), None if device is None else torch.device(device)
     if place is not None and place.type == "meta":
         raise ValueError("device must be one that holds values, such as 'cpu' or 'cuda', got meta")
-    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), brief_errors():
         report, fuse = _Load(model, Files(path), place).finish()  # which lets go of the model's old tensors
     if fuse:
         fused = fuse_blocks(model)
