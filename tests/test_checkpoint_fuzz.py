@@ -236,7 +236,7 @@ def main(first, count):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
-@pytest.mark.parametrize("first, count", [(0, 1000), pytest.param(1000, 30_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first, count", [(0, 400), pytest.param(400, 30_600, marks=pytest.mark.slow)])
 def test_a_damaged_checkpoint_loads_or_is_refused_by_name(first, count):
     # In a process of its own, since safetensors aborts if it cannot allocate.
     done = subprocess.run([sys.executable, __file__, str(first), str(count)], capture_output=True, text=True)
