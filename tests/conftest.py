@@ -102,6 +102,7 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: "sm_90" not in item.name or "spills" not in item.name)  # the longest test goes first
+    items.sort(key=lambda item: item.name == "test_two_processes")  # last, or both would compile every kernel
     for item in items:
         if item.get_closest_marker("huge"):
             item.add_marker(pytest.mark.xdist_group("huge"))  # one at a time

@@ -189,11 +189,9 @@ def reports(tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface has another name")
-@pytest.mark.xdist_group("two processes")
-@pytest.mark.parametrize("name", CHECKS)
-def test_two_processes(name, reports):
+def test_two_processes(reports):
     for report in reports:
-        assert report[name] == "passed", report[name]
+        assert report == dict.fromkeys(CHECKS, "passed"), "\n".join(report.values())
 
 
 @pytest.mark.slow
