@@ -16,11 +16,16 @@ from onepass.runtime import checks
 from onepass.runtime.operator import wants_grad
 
 
+def is_linear(layer: Any) -> bool:
+    """An `nn.Linear` or transformers' `Conv1D`. The weight is not read, as that would run a parametrization."""
+    return isinstance(layer, torch.nn.Linear) or (type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"))
+
+
 def weight_of(layer: Any) -> Tensor | None:
-    """The (N, K) weight of an `nn.Linear` or of transformers' `Conv1D`, which stores it transposed."""
-    if isinstance(layer, torch.nn.Linear):
-        return layer.weight
-    return layer.weight.T if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf") else None
+    """The (N, K) weight of a linear layer. A `Conv1D` stores it transposed."""
+    if not is_linear(layer):
+        return None
+    return layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
 
 
 def usual_rotation(K: int) -> int | None:

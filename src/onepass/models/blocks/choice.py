@@ -17,16 +17,12 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from onepass.models.trace import PLAIN, original_class
 from onepass.nn import fused
-from onepass.nn.linear import weight_of
+from onepass.nn.linear import is_linear, weight_of
 from onepass.runtime import checks
 
 _HEAD = re.compile(r"(lm_|mlm_)?heads?(_dist)?|classifier|score|qa_outputs")
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ALLOWED = ("dtype", "device", "shape")  # which an 8-bit weight has too
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or (type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
 
 
 def _reachable(cls: Any) -> Iterator[CodeType]:
@@ -86,7 +82,7 @@ class Choice:
     """`chosen` lists the names that each layer to convert goes by, and `left` the reasons for the others."""
 
     def __init__(self, model: nn.Module, skip: Any, min_features: int) -> None:
-        if _is_linear(model):
+        if is_linear(model):
             raise TypeError("model must hold its linear layers, got a bare one: use onepass.nn.QuantLinear(model)")
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._patterns, self._least = _patterns(skip, self._modules), min_features
@@ -104,7 +100,7 @@ class Choice:
         for module, known_as in names.items():
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
                 self.left[known_as[0]] = "it is an embedding"
-            elif _is_linear(module):
+            elif is_linear(module):
                 reasons = [*map(self._by_place, known_as), self._by_nature(module)]
                 if reason := next(filter(None, reasons), None):
                     self.left[known_as[0]] = reason
