@@ -17,6 +17,7 @@ class Op:
     forward: dict  # backend -> the kernels that it launches, or prefixes of their names
     backward: dict | None = None
     sized_by_data: bool = False
+    operators: int = 1  # that its forward calls
     composed: bool = False  # it does small sums of its own in PyTorch
 
     def run(self, tensors, call=None):
@@ -178,6 +179,7 @@ OPS = [
         lambda points, features: onepass.voxel_downsample(points, 1.0, features),
         lambda on, rows: [on.randn(2, rows, 3), on.randn(2, rows, 5)],
         _both("sort", "list_pool"),
+        operators=3,
         sized_by_data=True,
     ),
     Op(
@@ -186,6 +188,7 @@ OPS = [
         lambda on, rows: [on.randn(1, 9, 3), on.randn(1, rows, 3), _trainable(on, 1, 9, 5)],
         {"triton": ("nearest_search", "list_pool"), "numba": ("tree_", "sort", "nearest_search", "list_pool")},
         _both("list_scatter"),
+        operators=2,
         composed=True,
     ),
     Op("gather_neighbors", onepass.gather_neighbors, _lists, _both("list_pool"), _both("list_scatter")),

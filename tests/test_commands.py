@@ -56,9 +56,13 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     code, output = command("bench", "--quick", "--json", tmp_path / "times.json")
     assert code == 0 and "compiled could not run some cases: RuntimeError: no compiler here" in output
     results = json.loads((tmp_path / "times.json").read_text())["results"]
+    peers = dict.fromkeys(["QuantLinear", "QuantMLP", "quantize_model"], "bf16")
+    peers |= {"ball_query": "cdist + topk", "radius_graph": "cKDTree", "knn": "cKDTree", "SetAbstraction": "grouped"}
     for name in [*(set(run.OPS) - {"gemm"}), "scaled_linear"]:
         result = next(result for result in results if result["work"].startswith(name))
-        assert result["error"] <= result["tolerance"] and "onepass" in result["microseconds"]
+        assert result["error"] <= result["tolerance"] and {"onepass", peers.get(name, "eager")} <= set(
+            result["microseconds"]
+        )
         assert result["work"] in output
 
 

@@ -28,7 +28,7 @@ def assert_same(got, expected):
 
 def test_launches_its_own_kernels(op, on_kernels):
     calls = onepass.explain(op.run, op.sample(on_kernels, 20)).calls
-    assert {call.backend for call in calls} == {on_kernels.backend}
+    assert [call.backend for call in calls] == [on_kernels.backend] * (op.operators + bool(op.backward))
     for some, kernels in (
         [(calls[:-1], op.forward), (calls[-1:], op.backward)] if op.backward else [(calls, op.forward)]
     ):
@@ -64,7 +64,7 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(op):
     with Recorder() as recorder:
         op.run(op.sample(BEST, 6))
-    assert len(recorder.calls) >= (2 if op.backward else 1)
+    assert len(recorder.calls) == op.operators + bool(op.backward)
     for func, args in recorder.calls:
         if func.name().endswith("backward"):
             args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
