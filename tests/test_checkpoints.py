@@ -3,9 +3,12 @@
 import copy
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +23,7 @@ from typer.testing import CliRunner
 
 import onepass
 from onepass.cli import app
+from onepass.models.checkpoints import patterns
 from onepass.nn import QuantLinear
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -444,6 +448,57 @@ THREES, ONES = {"weight_zero_point": torch.full((N, 1), 3, dtype=INT8)}, {"weigh
 def test_what_cannot_be_honoured_is_refused(path, layer, config, words):
     foreign(path, layer, config=config)
     refused(path, *words)
+
+
+@pytest.mark.parametrize(
+    "expressions, words",
+    [
+        ([r"(.|.)*\d$"], "seconds"),
+        ([f".*.*.*{i}$" for i in range(5000)], "seconds"),
+        ([f"{i:01000}" for i in range(5000)], "must be regular expressions"),
+        (["((a{1000}){1000}){1000}"], "characters"),
+        (["(?:" * 40 + "a" + ")+" * 40], "characters"),
+        (["()" * 40_000], "characters"),
+        (["(?:" + "(?=.)a*" * 150 + ".)*"], "characters"),
+        (["(?x)a{9 9 9 9 9 9 9 9 9}"], "syntax"),
+        (["(?R)"], "syntax"),
+        (["(?:other){e<=5}"], "syntax"),
+        (["[[:alpha:]]"], "syntax"),
+        (["(?:a"], "missing )"),
+    ],
+)
+def test_a_pathological_target_is_refused_in_good_time_on_any_thread(path, monkeypatch, expressions, words):
+    monkeypatch.setattr(patterns, "SECONDS", 0.1)
+    name, config = "a_layer_whose_name_is_as_long_as_they_usually_are", scheme()
+    config["config_groups"]["g"]["targets"] += ["re:" + each for each in expressions]
+    save_file({f"{name}.{leaf}": value for leaf, value in (FIVES | ROWS).items()}, path)
+    path.with_name("config.json").write_text(json.dumps({"quantization_config": config}))
+    model, start = nn.ModuleDict({name: nn.Linear(K, N, bias=False)}), time.process_time()
+    with ThreadPoolExecutor(1) as pool:
+        wanted = "config.json", "targets of config_groups", repr(expressions[0])[:7], words
+        pool.submit(refused, path, *wanted, model=model).result()
+    assert time.process_time() - start < 5
+
+
+def test_patterns_match_as_in_re():
+    names = [
+        f"model.layers.{i}.{part}" for i in (1, 12, 31) for part in ("self_attn.q_proj", "mlp.gate", "mlp.gate_up")
+    ]
+    names += ["lm_head", "model_layers_1.mlp.gate", "visual.blocks.0.attn.qkv", ""]
+    for pattern in [
+        "", ".*lm_head", ".*mlp.gate$", "model.layers.1.mlp.gate", r"^model\.layers\.1", r".*\.(q|k|v)_proj$",
+        r"model\.layers\.([0-9]|[12][0-9])\..*", r".*layers[.]\d{1,2}\.mlp\.\w+", r"^(?!.*visual).*(?:qkv|q_proj)",
+        r"(?i).*MLP.*(?<!_up)\Z", r"(?P<stem>[^.]+\.){3}mlp\b", "(.*)(.*)p", "|".join(map(re.escape, names[1:4])),
+    ]:  # fmt: skip
+        ours = patterns.Patterns("field", [pattern])
+        assert [ours.first(name) for name in names] == [re.match(pattern, name) and pattern for name in names]
+
+
+def test_the_time_for_patterns_grows_with_the_model(monkeypatch):
+    monkeypatch.setattr(patterns, "SECONDS", 0.1)
+    ours, end = patterns.Patterns("field", [".*gate$", ".*proj$"]), time.thread_time() + 0.3
+    while time.thread_time() < end:
+        assert ours.first("model.layers.1.experts.200.up_proj") == ".*proj$"
 
 
 def test_a_weight_cut_through_its_blocks_is_refused(path):

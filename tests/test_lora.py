@@ -12,6 +12,7 @@ from torch import nn
 
 import onepass
 from onepass import lora
+from onepass.models.checkpoints import patterns
 from onepass.nn import QuantLinear
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -133,6 +134,10 @@ def test_training_moves_only_the_adapter_and_it_saves(tmp_path, x):
         ({}, {"r": 0}, "r for .* positive"),
         ({}, {"lora_alpha": "4"}, "lora_alpha"),
         ({}, {"alpha_pattern": {"(": 1}}, "regular expressions"),
+        ({}, {"rank_pattern": {"(a{9999}){9999}": 1}}, r"keys of rank_pattern .* characters .*\(a\{9999"),
+        ({}, {"alpha_pattern": {"a{99999999999}": 1}}, r"keys of alpha_pattern .*a\{9999"),
+        ({}, {"lora_alpha": 10**400}, "lora_alpha for .* finite"),
+        ({}, {"bias": "x" * 5000}, "^.{,1200}$"),
         ({}, {"rank_pattern": {"wide": 8}}, r"wide.lora_A.weight must have shape \(8, 64\)"),
         ({key("wide", "B"): None}, {}, "safetensors: .*wide.lora_B.weight is missing"),
         ({key("wide", "B"): torch.full((128, 4), torch.nan)}, {}, "finite"),
@@ -148,6 +153,18 @@ def test_what_cannot_be_honoured_changes_nothing(tmp_path, tensors, config, word
     with pytest.raises(ValueError, match=words):
         lora.load(model, tmp_path, trainable=True)
     assert repr(model) == before and model.plain.weight.requires_grad
+
+
+def test_a_pattern_that_backtracks_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(patterns, "SECONDS", 0.1)
+    model = nn.ModuleDict({"a" * 50: nn.Linear(4, 4)})
+    lora.add(model, "a" * 50)
+    lora.save(model, tmp_path)
+    lora.remove(model)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"rank_pattern": {r"(.|.)*\d": 2}}))
+    with pytest.raises(ValueError, match=r"adapter_config.json: the keys of rank_pattern .* seconds, got '\(\.\|"):
+        lora.load(model, tmp_path)
+    assert not hasattr(model["a" * 50], "adapters")
 
 
 def test_bad_arguments(tmp_path):

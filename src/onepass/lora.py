@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 
 from onepass.models import adapters
 from onepass.models.checkpoints import peft
-from onepass.models.checkpoints.files import PathLike
+from onepass.models.checkpoints.files import PathLike, brief_errors
 from onepass.models.checkpoints.slots import unwrapped
 from onepass.nn.linear import Adapter, QuantLinear
 from onepass.runtime import checks
@@ -69,7 +69,8 @@ def load(
     _check_new(model, name)
     if not Path(folder).is_dir():
         raise FileNotFoundError(f"folder must be one that holds {peft.CONFIG} and {peft.WEIGHTS}, got {folder}")
-    found = peft.read(model, Path(folder))
+    with brief_errors():
+        found = peft.read(model, Path(folder))
     for adapter in found.values():
         adapter.strength = strength
     return _attach(model, found, name, trainable)

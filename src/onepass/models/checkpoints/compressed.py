@@ -1,12 +1,12 @@
 """compressed-tensors' 8-bit schemes, which config.json assigns to layers by name, pattern or class."""
 
-import re
 from typing import Any
 
 from torch.nn import Module
 
 from onepass.models.checkpoints.files import Files, json_object
 from onepass.models.checkpoints.layers import Layer, dotted
+from onepass.models.checkpoints.patterns import Patterns
 from onepass.nn.linear import QuantLinear
 from onepass.quant.constants import Per
 
@@ -22,27 +22,30 @@ def _need(where: str, settings: dict[str, Any], key: str, *allowed: Any) -> Any:
     return allowed[allowed.index(value)]  # 128.0 equals 128, but is no size
 
 
-def _matches(where: str, pattern: str, name: str) -> bool:
-    try:
-        return bool(re.match(pattern, name))
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{where}: targets must be regular expressions, got {pattern!r}: {error}") from None
-
-
-def _scheme(where: str, config: dict[str, Any], name: str, module: Module) -> dict[str, Any]:
-    """A name goes before a pattern, and a pattern before a class."""
+def _schemes(where: str, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By target."""
     schemes: dict[str, Any] = {}
     for group, scheme in json_object(f"{where}: config_groups", config.get("config_groups")).items():
         targets = json_object(f"{where}: {group}", scheme).get("targets")
         if not isinstance(targets, list):
             raise ValueError(f"{where}: {group} must have a list of targets, got {targets!r}")
         schemes |= dict.fromkeys(map(str, targets), scheme)
-    classes = ["Linear"] if isinstance(module, QuantLinear) else [kind.__name__ for kind in type(module).__mro__]
-    patterns = [target for target in sorted(schemes) if target.startswith("re:") and _matches(where, target[3:], name)]
-    for target in (name, *patterns, *sorted(classes)):
-        if target in schemes:
-            return schemes[target]
-    raise ValueError(f"{where} has 8 bits, and must be among the targets of config_groups, got {list(schemes)}")
+    return schemes
+
+
+def _assigned(where: str, config: dict[str, Any], modules: dict[str, Module]) -> dict[str, dict[str, Any]]:
+    """Each module's scheme. A name goes before a pattern, and a pattern before a class."""
+    schemes, found = _schemes(where, config), {}
+    expressions = sorted(target.removeprefix("re:") for target in schemes if target.startswith("re:"))
+    patterns = Patterns(f"{where}: the re: targets of config_groups", expressions)
+    for name, module in modules.items():
+        classes = ["Linear"] if isinstance(module, QuantLinear) else [kind.__name__ for kind in type(module).__mro__]
+        matched = [] if (pattern := patterns.first(name)) is None else [f"re:{pattern}"]
+        if (target := next((each for each in (name, *matched, *sorted(classes)) if each in schemes), None)) is None:
+            wanted = f"among the targets of config_groups, got {list(schemes)}"
+            raise ValueError(f"{where}: {name} has 8 bits, and must be {wanted}")
+        found[name] = schemes[target]
+    return found
 
 
 def _arguments(where: str, scheme: dict[str, Any], part: str, *types: str) -> tuple[str, dict[str, Any]]:
@@ -70,9 +73,8 @@ def describe(files: Files, where: str, config: dict[str, Any], modules: dict[str
     sparsity = json_object(f"{where}: sparsity_config", config.get("sparsity_config") or {})
     _need(f"{where}: sparsity_config", sparsity, "format", "dense")
     layers = {}
-    for name, module in modules.items():
+    for name, scheme in _assigned(where, config, modules).items() if modules else ():
         here, weight = f"{where}: {name}", dotted(name, "weight")
-        scheme = _scheme(here, config, name, module)
         _need(here, {"format": scheme.get("format") or config.get("format")}, "format", *_FORMATS)
         _need(here, scheme, "output_activations", None)
         at, weights = _arguments(here, scheme, "weights", *_KINDS)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn import Module
 from onepass.models.adapters import adaptable, weight_like
 from onepass.models.checkpoints.files import Files, json_object, read_json, staged, write
 from onepass.models.checkpoints.layers import CODE_KINDS
+from onepass.models.checkpoints.patterns import Patterns
 from onepass.nn.linear import Adapter
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -43,19 +45,20 @@ def _config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _setting(path: Path, config: dict[str, Any], key: str, patterns: str, name: str) -> float:
-    """The first pattern that matches the end of the name, from a dot on, overrides the general value."""
-    special = json_object(f"{path}: {patterns}", config.get(patterns) or {})
-    try:
-        matches = (value for pattern, value in special.items() if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", name))
-        value = next(matches, config.get(key, 8))
-    except re.error as error:
-        raise ValueError(f"{path}: the keys of {patterns} must be regular expressions: {error}") from None
-    if type(value) not in (int, float) or not math.isfinite(value) or (key == "r" and value < 1):
-        raise ValueError(
-            f"{path}: {key} for {name} must be a {'positive' if key == 'r' else 'finite'} number, got {value!r}"
-        )
-    return value
+class _Setting:
+    """The value at `key`, unless a pattern in `field` matches the end of a layer's name, from a dot on."""
+
+    def __init__(self, path: Path, config: dict[str, Any], key: str, field: str) -> None:
+        self._where, self._positive, self._usual = f"{path}: {key}", key == "r", config.get(key, 8)
+        self._special = json_object(f"{path}: {field}", config.get(field) or {})
+        self._patterns = Patterns(f"{path}: the keys of {field}", self._special, r"(?:(?:.*\.)?(?:{}))\Z")
+
+    def of(self, name: str) -> float:
+        value = self._usual if (pattern := self._patterns.first(name)) is None else self._special[pattern]
+        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max or (self._positive and value < 1):
+            wanted = "positive" if self._positive else "finite"
+            raise ValueError(f"{self._where} for {name} must be a {wanted} number, got {value!r}")
+        return value
 
 
 def _matrix(files: Files, key: str, shape: tuple[Any, ...]) -> Tensor:
@@ -77,6 +80,7 @@ def read(model: Module, folder: Path) -> dict[Module, Adapter]:
     """For each layer that the folder adapts, its adapter: on the CPU, and in the file's dtype."""
     path, layers, found = folder / CONFIG, adaptable(model), {}
     config, files = _config(path), Files(folder / WEIGHTS)
+    ranks, alphas = _Setting(path, config, "r", "rank_pattern"), _Setting(path, config, "lora_alpha", "alpha_pattern")
     for key in files.keys:
         parts = re.fullmatch(r"(.+)\.(lora_A|lora_B|base_layer)\.(weight|bias)", key)
         if parts is None or (parts[3] == "bias" and parts[2] != "base_layer"):
@@ -90,13 +94,10 @@ def read(model: Module, folder: Path) -> dict[Module, Adapter]:
             if not _unchanged(files, key, layers[name], parts[3]):
                 raise files.error(key, "must equal the model's own, since an adapter cannot replace a weight")
         elif layers[name] not in found:
-            (N, K), rank = weight_like(layers[name]).shape, _setting(path, config, "r", "rank_pattern", name)
-            alpha = _setting(path, config, "lora_alpha", "alpha_pattern", name)
+            (N, K), rank, alpha = weight_like(layers[name]).shape, ranks.of(name), alphas.of(name)
             # These shapes hold for a Conv1D too: fan_in_fan_out describes the base weight alone.
-            down, up = (
-                _matrix(files, f"{stem}.lora_A.weight", (rank, K)),
-                _matrix(files, f"{stem}.lora_B.weight", (N, rank)),
-            )
+            down = _matrix(files, f"{stem}.lora_A.weight", (rank, K))
+            up = _matrix(files, f"{stem}.lora_B.weight", (N, rank))
             found[layers[name]] = Adapter(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
     if not found:
         raise ValueError(f"{files.path} must hold some lora_A and lora_B tensors, got none")
