@@ -19,6 +19,7 @@ KINDS = {
     "gated": (E4M3, "tensor", E4M3, (128, 128), {"activation": "swiglu", "residual": True}),
     "gated codes": (E4M3, "row", E4M3, "row", {"activation": "geglu", "quantize_to": INT8}),
     "weight only": (torch.bfloat16, "tensor", E4M3, "row", {"residual": True}),
+    "weight only, wide": (torch.bfloat16, "tensor", INT8, "row", {"activation": "gelu"}),
     "weight only, blocks": (torch.float16, "tensor", INT8, (1, 128), {"activation": "swiglu"}),
 }
 

@@ -32,7 +32,7 @@ def schedule(tile: HopperTile, splits: int, M: int, N: int, K: int, halves: int,
     tiles = down * across * splits
     # A last wave that would leave half the units idle runs as half tiles instead.
     halved = tiles % units if tile.spans == 2 and tiles % units <= units // 2 else 0
-    return Schedule(down, across, tiles - halved, tiles + halved, cdiv(cdiv(K, 128 * tile.depth), splits))
+    return Schedule(down, across, tiles - halved, tiles + halved, cdiv(cdiv(K, tile.terms * tile.depth), splits))
 
 
 def _piece(problem: Problem, N: int, consumers: int, width: int) -> int:
@@ -56,13 +56,14 @@ def make_tile(
     staged = not partial and not (swap and width < 64) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
     piece = width if swap or partial else _piece(problem, N, consumers, width)
     room = _SHARED_BYTES // resident - _RESERVED_BYTES - staged * consumers * 64 * piece * problem.out_bytes
-    stages = room // ((64 * consumers + parts * width * y_bytes) * 128 * depth)
+    terms = 64 if width * y_bytes > 256 else 128  # or only two stages would fit
+    stages = room // ((64 * consumers + parts * width * y_bytes) * terms * depth)
     promote = problem.blocked or not (problem.integer or problem.fast)
     one_w_scale = problem.w_rows == 128 and not swap and (partial or not problem.gated or N % 128 == 0)
     movable = swap or N % 128 == 0 or not (one_w_scale or (problem.out and not partial))
     return HopperTile(
         consumers, parts, width, stages, spans, piece, staged, swap, partial, promote, one_w_scale, depth, resident,
-        movable, 32 // y_bytes,
+        movable, 32 // y_bytes, terms=terms,
     )  # fmt: skip
 
 
@@ -93,6 +94,9 @@ def _tiles(problem: Problem, M: int, N: int, K: int) -> Iterator[HopperTile]:
     swapped: list[Shape] = [(1, 1, 16 if M <= 16 else 32)] if M < 64 else []
     if problem.a is None:
         swapped += [(1, 1, 64), (2, 1, 64), (2, 1, 128)]
+        # Twice the rows share each decoded weight, but leave no registers for more than a simple epilogue.
+        if not (problem.blocked or problem.gated or problem.extras) and problem.out_bytes == 2 and N % 8 == 0:
+            yield make_tile(problem, N, 2, 1, 256, swap=True)
     else:
         # A scale for each column and step would take 32 more registers for a part of 128.
         lean = not problem.w_cols or (problem.w_rows == 128 and not (problem.gated and N % 128))
@@ -115,7 +119,7 @@ def candidates(problem: Problem, M: int, N: int, K: int, units: int) -> list[Pla
         if not tile.partial:
             plans.append(Plan(tile, 1, "the least modelled time"))
             continue
-        tiles, steps = schedule(tile, 1, M, N, K, problem.halves, units).items, cdiv(K, 128 * tile.depth)
+        tiles, steps = schedule(tile, 1, M, N, K, problem.halves, units).items, cdiv(K, tile.terms * tile.depth)
         for wanted in (1, 2, 3, 4, 6, 8, 12, 16):
             splits = cdiv(steps, cdiv(steps, wanted))
             useful = problem.gated or problem.out if splits == 1 else tiles * splits <= units * tile.resident

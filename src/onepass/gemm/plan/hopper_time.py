@@ -12,13 +12,13 @@ from onepass.runtime.layout import cdiv
 
 # By rows of X and of Y: 128 terms with promoted sums, with chained sums and with decoded weights; then the epilogue.
 _TILES = {
-    (64, 16): (0.075, 0.062, 0.247, 0.001),
-    (64, 32): (0.084, 0.069, 0.248, 0.082),
-    (64, 64): (0.109, 0.075, 0.330, 0.221),
+    (64, 16): (0.075, 0.062, 0.238, 0.001),
+    (64, 32): (0.084, 0.069, 0.239, 0.082),
+    (64, 64): (0.109, 0.075, 0.270, 0.221),
     (64, 128): (0.191, 0.126, 0.0, 0.429),
-    (128, 64): (0.126, 0.141, 0.499, 0.447),
-    (128, 128): (0.278, 0.266, 0.735, 0.719),
-    (128, 256): (0.539, 0.467, 0.0, 1.698),
+    (128, 64): (0.126, 0.141, 0.440, 0.447),
+    (128, 128): (0.278, 0.266, 0.690, 0.719),
+    (128, 256): (0.539, 0.467, 1.170, 1.698),
     (192, 128): (0.400, 0.384, 0.0, 1.038),
 }
 # What an activation adds for 128 x 256 results. A third consumer hides some of its latency.
@@ -39,7 +39,8 @@ def microseconds(plan: Plan, problem: Problem, M: int, N: int, K: int, units: in
     work = schedule(tile, plan.splits, M, N, K, problem.halves, units)
     x, y, a_bytes = 64 * tile.consumers, tile.parts * tile.width, 1 if problem.a else 2
     *steps, epilogue = _TILES[x, y]
-    step, blocks = steps[2 if problem.a is None else 0 if tile.promote else 1], work.steps * tile.depth
+    step = steps[2 if problem.a is None else 0 if tile.promote else 1]
+    blocks = work.steps * tile.depth * tile.terms / 128
     halves = work.items - work.whole
     rounds = cdiv(work.whole, units) + _HALF_TILE * (halves > 0)
     if problem.activation and not tile.partial:

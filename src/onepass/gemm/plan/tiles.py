@@ -41,11 +41,12 @@ class HopperTile:
     partial: bool = False
     promote: bool = False
     one_w_scale: bool = False  # a part lies within one row of (128, 128) blocks
-    depth: int = 1  # blocks of 128 terms in a stage
+    depth: int = 1  # blocks in a stage
     resident: int = 1  # programs that fit on a multiprocessor
     movable: bool = True  # a tile may start at any row of Y
     instruction: int = 32  # terms that one matrix instruction adds up: 16 for a 16-bit operand
     overlapped: bool = False  # one part's epilogue runs while the other part is multiplied
+    terms: int = 128  # in a block
 
     @property
     def rows(self) -> int:

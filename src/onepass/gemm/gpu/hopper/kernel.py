@@ -93,8 +93,8 @@ def gemm_hopper(
     P: gl.constexpr, ALIGN: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
     """The first five are TMA descriptors. `out_tiles` is None where results are stored from registers."""
-    x_smem = gl.allocate_shared_memory(x.dtype, [T.stages * T.depth * T.consumers, 64, 128], x.layout)
-    y_smem = gl.allocate_shared_memory(y.dtype, [T.stages * T.depth * T.parts, T.width, 128], y.layout)
+    x_smem = gl.allocate_shared_memory(x.dtype, [T.stages * T.depth * T.consumers, 64, T.terms], x.layout)
+    y_smem = gl.allocate_shared_memory(y.dtype, [T.stages * T.depth * T.parts, T.width, T.terms], y.layout)
     if T.staged:
         shape: gl.constexpr = [T.consumers, T.piece, 64] if T.swap else [T.consumers, 64, T.piece]
         out_smem = gl.allocate_shared_memory(out_tiles.dtype, shape, out_tiles.layout)

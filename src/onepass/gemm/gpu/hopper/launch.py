@@ -50,8 +50,8 @@ class HopperLaunch(Launch):
         a, w = ([M, K], [strides[0], 1]), ([N * problem.halves, K], [strides[1], 1])
         x, y = (w, a) if tile.swap else (a, w)
         self._geometry = (
-            (*x, [64, 128]),
-            (*y, [tile.width, 128]),
+            (*x, [64, tile.terms]),
+            (*y, [tile.width, tile.terms]),
             ([M, N], [N, 1], [tile.piece, 64] if tile.swap else [64, tile.piece]),
             *(
                 ([rows, rank], [rank, 1], [block, 64])

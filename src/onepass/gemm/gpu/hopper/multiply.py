@@ -6,18 +6,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from onepass.gemm.gpu.epilogue import Around, step_scale
+from onepass.gemm.gpu.hopper.decode import decode, strips
 from onepass.gemm.gpu.hopper.ring import advance, before, x_stage, y_stage
 from onepass.gemm.gpu.hopper.tiles import indices, sum_layout
-
-# Hopper converts integers at an eighth of its rate, so these set the bits of a float and subtract: two codes at a time.
-_SPREAD = "{ .reg .b32 t, u; cvt.u32.u16 t, $1; prmt.b32 t, t, 0, 0x4140; "
-_INT8_TO_FLOAT16 = gl.constexpr(  # (1152 + code) - 1152
-    _SPREAD + "xor.b32 t, t, 0x64806480; mov.b32 u, 0x64806480; sub.f16x2 $0, t, u; }"
-)
-_INT8_TO_BFLOAT16 = gl.constexpr(  # (128 + the low seven bits) - (128, or 256 for a negative code)
-    _SPREAD + "lop3.b32 u, t, 0x00800080, 0x43004300, 0xEA; lop3.b32 t, t, 0x007F007F, 0x43004300, 0xEA; "
-    "sub.bf16x2 $0, t, u; }"
-)
 
 
 @gluon.jit
@@ -143,36 +134,35 @@ def _in_pairs(
 
 
 @gluon.jit
-def _decode(codes: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    if codes.dtype == gl.int8:
-        text: gl.constexpr = _INT8_TO_BFLOAT16 if DTYPE == gl.bfloat16 else _INT8_TO_FLOAT16
-        return gl.inline_asm_elementwise(
-            text, "=r,h", [codes], gl.bfloat16 if DTYPE == gl.bfloat16 else gl.float16, True, 2
-        )
-    else:
-        return codes.to(gl.float16).to(DTYPE)
-
-
-@gluon.jit
 def _decoded(
     sums: gl.tensor, slot: gl.tensor, phase: gl.tensor, ring: gl.tuple, steps: gl.tensor, origin: gl.tuple, e: Around,
     ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """For a 16-bit `a`. The weights are X, which the matrix unit can take from registers, where they are decoded."""
+    """For a 16-bit `a`. The weights are X, which the matrix unit can take from registers.
+
+    Each 64 terms are decoded while those before are multiplied. No product stays in flight from one step to the next:
+    ptxas would then run them all one at a time.
+    """
     _, _, full, empty = ring
-    layout: gl.constexpr = sum_layout(T.width, T.instruction)
+    mbarrier.wait(full.index(slot), phase)
     for step in range(steps):
-        mbarrier.wait(full.index(slot), phase)
+        following, phase = advance(slot, phase, T)
+        product = sums
         for d in gl.static_range(T.depth):
-            y = y_stage(ring, slot, d, 0, T).permute((1, 0))
-            x = _decode(x_stage(ring, slot, d, ME, T).load(gl.DotOperandLayout(0, layout, 2)), y.dtype)
+            codes, y = strips(x_stage(ring, slot, d, ME, T), T), y_stage(ring, slot, d, 0, T)
             if P.blocked:
-                scale = _scales(origin, 0, step * T.depth + d, e, P, T)
-                sums = gl.fma(hopper.warpgroup_mma(x, y, gl.zeros_like(sums), use_acc=False), scale, sums)
-            else:
-                sums = hopper.warpgroup_mma(x, y, sums)
-        mbarrier.arrive(empty.index(slot))
-        slot, phase = advance(slot, phase, T)
+                product = gl.zeros_like(sums)
+            for i in gl.static_range(len(codes)):
+                x, some = decode(codes[i], P.w.name, y.dtype == gl.bfloat16), y.slice(64 * i, 64, dim=1).permute((1, 0))
+                product = hopper.warpgroup_mma(x, some, product, use_acc=i > 0 or not P.blocked, is_async=True)
+            scale = _scales(origin, 0, step * T.depth + d, e, P, T)
+            if d == T.depth - 1:
+                mbarrier.arrive(empty.index(before(slot, T)), pred=step > 0)
+                mbarrier.wait(full.index(following), phase, pred=step + 1 < steps)
+            if P.blocked:
+                sums = gl.fma(hopper.warpgroup_mma_wait(0, (product,)), scale, sums)
+        sums, slot = sums if P.blocked else hopper.warpgroup_mma_wait(0, (product,)), following
+    mbarrier.arrive(empty.index(before(slot, T)), pred=steps > 0)
     return (sums,), slot, phase
 
 

@@ -51,11 +51,12 @@ def _load_tile(
     steps, gap = work.steps, work.gap
     x0, y0, split = origin
     x, y = sources[0], sources[1]
+    TERM_BYTES: gl.constexpr = 64 * T.consumers + PARTS * T.width * 32 // T.instruction
     for step in range(steps):
         mbarrier.wait(empty.index(slot), phase ^ 1)
-        mbarrier.expect(full.index(slot), (64 * T.consumers + PARTS * T.width * 32 // T.instruction) * 128 * T.depth)
+        mbarrier.expect(full.index(slot), TERM_BYTES * T.terms * T.depth)
         for d in gl.static_range(T.depth):
-            k = ((split * steps + step) * T.depth + d) * 128
+            k = ((split * steps + step) * T.depth + d) * T.terms
             for c in gl.static_range(T.consumers):
                 _copy_in(x, [consumer_start(x0, c, work), k], full.index(slot), x_stage(ring, slot, d, c, T))
             for p in gl.static_range(PARTS):
