@@ -51,11 +51,11 @@ def test_every_kernel_compiles(arch):
         "activation_backward", "activation_codes", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales",
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
-        "farthest_held", "farthest_pruned", "list_pool", "list_scatter", "rotary",
+        "farthest_held", "farthest_pruned", "list_pool", "list_gather", "list_scatter", "rotary",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
-        if kernel["name"].startswith(("quant_encode", "quant_decode", "activation", "norm_forward")):
+        if kernel["name"].startswith(("quant_encode", "quant_decode", "activation", "norm_forward", "list_gather")):
             assert kernel["loads_16_bytes"], kernel
 
 
@@ -121,6 +121,7 @@ def _families():
     weight, near = _empty(3, 64, dtype=torch.float32), torch.zeros(1, 24000, 3, dtype=torch.int64)
     both_ways(lambda f, w: onepass.ball_pool(cloud, cloud, f, 0.1, position_weight=w), _empty(1, P, 64), weight)
     both_ways(lambda features: onepass.pool_neighbors(features, near, "mean"), _empty(1, P, 64))
+    onepass.gather_neighbors(_empty(1, P, 64), near)
     onepass.ball_query(cloud, None, 0.1, 32)
     onepass.knn(cloud, None, 16)
     for count in 4096, 24000:
@@ -151,7 +152,7 @@ def _products(gpu, built, largest_only):
         problem, picked = problem_of(kind), {}
         if largest_only and kind not in ("fp8", "int8 codes", "blocks", "gated", "weight only"):
             continue
-        if kind in ("int8 codes", "hidden") and gpu.sm != 90:  # they are there for main loops of Hopper's
+        if kind in ("int8 codes", "hidden", "weight only, wide") and gpu.sm != 90:  # they are there for main loops of Hopper's
             continue
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):

@@ -11,7 +11,7 @@ WAITING = 64  # hits that may wait in a queue while more candidates are tested
 QUERY_CELLS = 4.0  # radii across the cells that queries are put in order by
 SHORT_LIST = 512  # neighbours that are put in order by comparing each with each; longer lists are sorted
 HELD_BYTES = 4 * 8192  # of one coordinate of a cloud that is sampled in registers
-_CACHED_FEATURES = 24 << 20  # bytes of one cloud that stay in the L2 cache
+CACHED_FEATURES = 24 << 20  # bytes of one cloud that stay in the L2 cache
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     threads = warps * gpu.warp // group
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
     unroll = max(1, min(8 if channels < 128 else 4, 32 // hits, 128 * threads // itemsize // (hits * channels)))
-    ordered = grid and P * C * itemsize > _CACHED_FEATURES and 16 * Q > P
+    ordered = grid and P * C * itemsize > CACHED_FEATURES and 16 * Q > P
     registers = 128 if itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
     return Search(
         grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,

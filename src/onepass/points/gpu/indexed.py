@@ -77,6 +77,23 @@ def list_pool(
 
 
 @triton.jit(do_not_specialize=_SIZES)
+def list_gather(
+    features: tl.tensor, indices: tl.tensor, out: tl.tensor, M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor,
+    total: tl.tensor, C: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> None:  # fmt: skip
+    """The sums of lists of one."""
+    begin()
+    q = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels, C = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], aligned(C, ALIGN)
+    index = tl.load(indices + q, q < M, -1)
+    real = (0 <= index) & (index < P)
+    values = tl.load(features + (q // Q * P + index) * aligned(stride, ALIGN) + channels, real & (channels < C), 0)
+    values = tl.where(real | (index == -1), values, float("nan"))
+    tl.store(out + q.to(tl.int64) * C + channels, values, (q < M) & (channels < C), eviction_policy=EVICTION)
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def list_scatter(
     grad: tl.tensor, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, counts: tl.tensor, sums: tl.tensor,
     M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor, total: tl.tensor, C: tl.tensor, stride: tl.tensor,
@@ -122,9 +139,12 @@ def pool_lists(
         return
     rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features, 0)
     sizes = _sizes(output, features.shape[-2], indices, stride)
-    launch = _launch(
-        list_pool, output.get_device(), sizes, output.element_size(), REDUCE=reduce, UNROLL=1 if sizes[3] == 1 else 4
-    )
+    call = output.get_device(), sizes, output.element_size()
+    if sizes[3] == 1 and reduce == "sum" and weights is None:
+        eviction = "evict_first" if output.nbytes > plan.CACHED_FEATURES else ""  # so that the features stay
+        _launch(list_gather, *call, EVICTION=eviction)(rows, layout.packed(indices), output)
+        return
+    launch = _launch(list_pool, *call, REDUCE=reduce, UNROLL=4)
     launch(rows, *map(layout.packed, (indices, offsets, weights)), output, winners, counts)
 
 
