@@ -10,6 +10,7 @@ from onepass.runtime.tiling import Rows, Tiling, cut_rows, held_rows
 SEGMENT = 4096  # of a row that is split between programs
 _LONGEST_STREAMED = 1 << 18  # bytes; a longer row would not stay in a multiprocessor's cache
 _CACHED_RESULT = 30 << 20  # bytes that stay in an H100's L2 cache, if the input makes way
+_FEW_STEPS = 3  # of a backward: one program takes them sooner than a second kernel could add up several programs' sums
 _STAGE_BYTES = 200 << 10  # of a multiprocessor's shared memory, for the backward to load ahead into
 
 
@@ -82,6 +83,8 @@ def backward(groups: int, group_rows: int, N: int, load: Load, gpu: Device) -> P
     step_bytes = resident // cut.threads * cut.rows * cut.block * cut.chunks * loaded
     stages, strips = min(3, 1 + _STAGE_BYTES // step_bytes) if gpu.sm >= 90 else 1, cdiv(N, cut.block * cut.chunks)
     walkers = min(cdiv(group_rows, cut.rows), max(1, gpu.units * resident // cut.threads // (groups * strips)))
+    if cdiv(group_rows, cut.rows) <= _FEW_STEPS:
+        walkers = 1
     if walked:
         reason = "resident programs walk the rows and keep the weight gradients in registers"
         return Plan(BackwardTile(**asdict(cut), stages=stages, holds_weight=holds), reason, walkers, resident)

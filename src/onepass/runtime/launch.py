@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from functools import lru_cache, reduce
-from operator import or_
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import triton
 from torch import Tensor
 
 from onepass.runtime import control, device
+from onepass.runtime.unrolled import function, listed, names
 
 # Wraps a function from sizes to Launch objects, so that planning is paid for once for each shape.
 prepared = lru_cache(maxsize=1024)
@@ -92,24 +92,31 @@ class Launch:
 
     def for_one_signature(self) -> Callable[..., None]:
         """A quicker way to make calls that all have the same dtypes. After the first, the device must be current."""
-        (x, y, z), index, trailing = self.grid, self.index, self._trailing
         compiled: Any = None
+        quick: Callable[..., bool] | None = None
 
         def start(*tensors: Tensor | None) -> None:
-            nonlocal compiled
-            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-            if self._amd or reduce(or_, addresses) & 15:
-                self(*tensors)
-            elif compiled is None:
-                compiled = self(*tensors)
-            else:
-                stream = torch._C._cuda_getCurrentRawStream(index)
-                compiled.run(
-                    x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *addresses,
-                    *trailing,
-                )  # fmt: skip
+            nonlocal compiled, quick
+            if quick is None and compiled is not None:  # not sooner: most callers of a traced operator come once
+                quick = self._written_out(compiled, tensors)
+            if quick is None or not quick(*tensors):
+                found = self(*tensors)
+                if not (self._amd or any(tensor is not None and tensor.data_ptr() & 15 for tensor in tensors)):
+                    compiled = found
 
         return start
+
+    def _written_out(self, compiled: Any, tensors: tuple[Tensor | None, ...]) -> Callable[..., bool]:
+        """Launches `compiled` on tensors like these, unless one is misaligned."""
+        present = [i for i, tensor in enumerate(tensors) if tensor is not None]
+        addresses = listed(names("a", tensors, "0"))
+        return function(
+            listed(names("t", tensors)), *(f"a{i} = t{i}.data_ptr()" for i in present),
+            f"if ({' | '.join(f'a{i}' for i in present)}) & 15: return False",
+            f"run(x, y, z, stream(index), kernel, metadata, None, None, None, {addresses} *trailing); return True",
+            **dict(zip("xyz", self.grid, strict=True)), run=compiled.run, stream=torch._C._cuda_getCurrentRawStream,
+            index=self.index, kernel=compiled.function, metadata=compiled.packed_metadata, trailing=self._trailing,
+        )  # fmt: skip
 
     def _start(self, key: tuple[Any, ...], addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> Any:
         compiled = self._compiled.get(key)
