@@ -20,37 +20,50 @@ from onepass.quant.cpu_math import decode, encode_run, largest_magnitude, scale_
 from onepass.runtime import control, layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import add_any_order, by_type, f32, inline, narrow, row, widen
+from onepass.runtime.cpu_pages import expect_write
 from onepass.runtime.cpu_rows import release, workspace
 from onepass.runtime.cpu_threads import spread
 
 _PANEL = 1024
-_FEW_ROWS = 4  # up to here, decoding the weights again for each row beats writing them out as floats
+_FEW_ROWS = 12  # up to here, a run of weights is decoded into the nearest cache and multiplied by each row in turn
 
 
 @by_type
-def _value(stored: Any, mantissa: Any, bias: Any) -> Any:
+def _value(stored: Any, mantissa: Any) -> Any:
     if stored in (types.int8, types.uint8):
-        return lambda stored, mantissa, bias: decode(stored, mantissa, bias)
-    return lambda stored, mantissa, bias: widen(stored)
+        return lambda stored, mantissa: decode(stored, mantissa)
+    return lambda stored, mantissa: widen(stored)
+
+
+@inline
+def _decode_run(source: Any, target: Any, mantissa: int) -> None:
+    for k in range(len(source)):
+        target[k] = _value(source[k], mantissa)
 
 
 @kernel
-def gemm_decode(begin: int, end: int, codes: Any, panel: Any, stride: int, mantissa: int, bias: int) -> None:
+def gemm_decode(begin: int, end: int, codes: Any, panel: Any, stride: int, mantissa: int) -> None:
     for m in range(begin, end):
-        source, target = row(codes, m, stride, panel.shape[1]), panel[m]
-        for k in range(len(source)):
-            target[k] = _value(source[k], mantissa, bias)
+        _decode_run(row(codes, m, stride, panel.shape[1]), panel[m], mantissa)
 
 
 @kernel
-def gemm_matvec(begin: int, end: int, x: Any, codes: Any, part: Any, stride: int, mantissa: int, bias: int) -> None:
+def gemm_matvec(
+    begin: int, end: int, x: Any, x_scales: Any, codes: Any, w_scales: Any, sums: Any, stride: int, step: int,
+    mantissa: int,
+) -> None:  # fmt: skip
+    """Each operand has a scale for each `step` of terms and row."""
+    K, (memory, (weights,)) = x.shape[1], workspace(f32(0), step, (True,))
     for n in range(begin, end):
-        source = row(codes, n, stride, x.shape[1])
-        for m in range(len(x)):
-            values, total = x[m], f32(0)
-            for k in range(len(source)):
-                total = add_any_order(total, values[k] * _value(source[k], mantissa, bias))
-            part[m, n] = total
+        for block in range(len(x_scales)):
+            source = row(codes, n * stride + block * step, 1, min(step, K - block * step))
+            _decode_run(source, weights, mantissa)
+            for m in range(len(x)):
+                values, total = row(x[m], block, step, len(source)), f32(0)
+                for k in range(len(source)):
+                    total = add_any_order(total, values[k] * weights[k])
+                sums[m, n] = (sums[m, n] if block else 0.0) + total * (x_scales[block, m] * w_scales[block, n])
+    release(memory)
 
 
 @kernel
@@ -63,10 +76,11 @@ def gemm_accumulate(begin: int, end: int, part: Any, x_scales: Any, y_scales: An
 
 @kernel
 def gemm_scales(
-    begin: int, end: int, scale: Any, out: Any, top: int, k: int, K: int, group_rows: int, group_cols: int
+    begin: int, end: int, scale: Any, out: Any, top: int, step: int, K: int, group_rows: int, group_cols: int
 ) -> None:
-    for m in range(begin, end):
-        out[m] = scale_at(scale, top + m, k, K, group_rows, group_cols)
+    for block in range(len(out)):
+        for m in range(begin, end):
+            out[block, m] = scale_at(scale, top + m, block * step, K, group_rows, group_cols)
 
 
 @inline
@@ -127,33 +141,35 @@ class _Operand:
         self.K = codes.shape[-1]
         found, self.stride = layout.rows(codes, self.K)
         self.codes, self.scale, self.group = array(found), array(layout.packed(scale)), group
-        self.format = FORMATS[codes.dtype].numbers[1:] if codes.dtype in FORMATS else (0, 0)
+        self.mantissa = FORMATS[codes.dtype].mantissa if codes.dtype in FORMATS else 0
 
     def panel(self, top: int, rows: int, k: int, depth: int) -> Any:
         panel = np.empty((rows, depth), np.float32)
-        spread(gemm_decode, rows, depth, self.codes[top * self.stride + k :], panel, self.stride, *self.format)
+        spread(gemm_decode, rows, depth, self.codes[top * self.stride + k :], panel, self.stride, self.mantissa)
         return panel
 
-    def scales(self, top: int, rows: int, k: int) -> Any:
-        scales = np.ones(rows)
+    def scales(self, top: int, rows: int, step: int) -> Any:
+        """For each `step` of terms, one for each row."""
+        scales = np.ones((layout.cdiv(self.K, step), rows))
         if self.scale is not None:
-            spread(gemm_scales, rows, 1, self.scale, scales, top, k, self.K, *self.group)
+            spread(gemm_scales, rows, len(scales), self.scale, scales, top, step, self.K, *self.group)
         return scales
 
 
 def _sum_panel(a: _Operand, w: _Operand, top: int, left: int, sums: Any) -> None:
-    rows, cols = sums.shape
-    part, step = np.empty((rows, cols), np.float32), a.group[1] or w.group[1] or _PANEL
-    for k in range(0, a.K, step):
+    (rows, cols), step = sums.shape, a.group[1] or w.group[1] or _PANEL
+    x_scales, y_scales = a.scales(top, rows, step), w.scales(left, cols, step)
+    if rows <= _FEW_ROWS:
+        x, codes = a.panel(top, rows, 0, a.K), w.codes[left * w.stride :]
+        spread(gemm_matvec, cols, rows * a.K, x, x_scales, codes, y_scales, sums, w.stride, step, w.mantissa)
+        return
+    part = np.empty((rows, cols), np.float32)
+    for block, k in enumerate(range(0, a.K, step)):
         depth = min(step, a.K - k)
-        x = a.panel(top, rows, k, depth)
-        if rows <= _FEW_ROWS:
-            spread(gemm_matvec, cols, rows * depth, x, w.codes[left * w.stride + k :], part, w.stride, *w.format)
-        else:
-            y = w.panel(left, cols, k, depth)
-            control.note_kernel("torch.mm", "PyTorch's float32 product multiplies the decoded panels", {"K": depth})
-            torch.mm(torch.from_numpy(x), torch.from_numpy(y).T, out=torch.from_numpy(part))
-        spread(gemm_accumulate, rows, cols, part, a.scales(top, rows, k), w.scales(left, cols, k), sums, k == 0)
+        x, y = a.panel(top, rows, k, depth), w.panel(left, cols, k, depth)
+        control.note_kernel("torch.mm", "PyTorch's float32 product multiplies the decoded panels", {"K": depth})
+        torch.mm(torch.from_numpy(x), torch.from_numpy(y).T, out=torch.from_numpy(part))
+        spread(gemm_accumulate, rows, cols, part, x_scales[block], y_scales[block], sums, k == 0)
 
 
 def _multiply(
@@ -169,8 +185,9 @@ def _multiply(
     (gate, gate_repeat, gate_stride), (residual, residual_stride) = gate_rows(gate, output), residual_rows(residual)
     arrays = [array(tensor) for tensor in (layout.packed(bias), gate, residual, output, out_scale)]
     options = PLAIN.index(name) if name else -1, gate_repeat, gate_stride, residual_stride
+    expect_write(output)
     format = FORMATS[dtype].numbers if dtype in FORMATS else None
-    width = _PANEL * (64 if M <= _FEW_ROWS else 1)
+    width = _PANEL * (16 if M <= _FEW_ROWS else 1)
     for top in range(0, M, _PANEL):
         for left in range(0, N, width):
             rows, cols = min(_PANEL, M - top), min(width, N - left)

@@ -13,6 +13,7 @@ from onepass.quant.matrix import as_matrix
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import SEGMENT, like, narrow, row, segment, widen
+from onepass.runtime.cpu_pages import expect_write
 from onepass.runtime.cpu_rows import release, workspace
 from onepass.runtime.cpu_threads import spread
 
@@ -75,7 +76,7 @@ def quant_decode(
             source, target = row(codes[n:], m, stride, count), row(y[n:], m, N, count)
             factor = like(scale_at(scale, m, n, N, group_rows, group_cols), widen(target[0]))
             for i in range(count):
-                target[i] = narrow(decode(source[i], mantissa, bias) * factor, y)
+                target[i] = narrow(decode(source[i], mantissa) * factor, y)
 
 
 @kernel
@@ -113,6 +114,7 @@ def _convert(
 ) -> None:
     if values.numel():
         x, M, N, stride = as_matrix(values, group)
+        expect_write(result)
         arrays = map(array, (x, layout.packed(scale), result))
         sizes = N, stride, *group, *FORMATS[dtype].numbers
         spread(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), *arrays, *sizes)
@@ -124,6 +126,7 @@ def _quantize(
     if input.numel() == 0:
         scale.fill_(LEAST_SCALE)
         return
+    expect_write(codes)
     if rotation > 1 and tuple(group) == ROW:
         (x, M, N, stride), targets = as_matrix(input, group), (scale.data_ptr(), codes.data_ptr())
         spread(quant_rotate_and_encode, M, 10 * N, array(x), *targets, N, stride, rotation, FORMATS[dtype].numbers)

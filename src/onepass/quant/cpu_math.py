@@ -11,13 +11,13 @@ from onepass.runtime.cpu_math import (
     by_type,
     f32,
     float_of,
+    i16,
     i32,
     inline,
     like,
     outline,
     round_to_small_float,
     row,
-    small_float_value,
     widen,
 )
 from onepass.runtime.cpu_rows import row_at
@@ -55,15 +55,15 @@ def _encode(x: Any, into: Any, largest: Any, mantissa: Any, bias: Any) -> Any:
 
 
 @by_type
-def decode(code: Any, mantissa: Any, bias: Any) -> Any:
-    def floating(code: Any, mantissa: Any, bias: Any) -> Any:
-        size = i32(code & 0x7F)
-        value = small_float_value(size, mantissa, bias)
-        if size >= i32(0x7F if mantissa == 3 else 0x7C):  # e4m3fn has no infinity, and one NaN
-            value = f32(np.inf) if size == 0x7C else f32(np.nan)
-        return -value if code & 0x80 else value
+def decode(code: Any, mantissa: Any) -> Any:
+    def floating(code: Any, mantissa: Any) -> Any:
+        """e5m2 is the top of a float16. e4m3 is one place lower, and so 256 times too small, and has its own NaN."""
+        e4m3 = mantissa == 3
+        bits = i16(i16(i16(np.int8(code)) * i16(128 if e4m3 else 256)) & i16(~0x4000 if e4m3 else -1))
+        carry = i16(i16(bits + i16(0x80)) & i16(0x4000 if e4m3 else 0))
+        return widen(i16(bits | carry)) * f32(256 if e4m3 else 1)
 
-    return (lambda code, mantissa, bias: f32(code)) if code == types.int8 else floating
+    return (lambda code, mantissa: f32(code)) if code == types.int8 else floating
 
 
 @inline

@@ -19,7 +19,7 @@ OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True, 
 _OPTIONS = {**OPTIONS, "no_cpython_wrapper": True}
 inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
 expanded = numba.njit(inline="always", **_OPTIONS)  # for a helper that returns a view
-f32, i32, u32 = np.float32, np.int32, np.uint32
+f32, i16, i32, u32 = np.float32, np.int16, np.int32, np.uint32
 
 # Without F16C, LLVM turns a float16 cast into a call to a library that Numba does not link.
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
@@ -99,17 +99,10 @@ def round_to_small_float(magnitude: Any, mantissa: int, bias: int) -> Any:
 
 
 @inline
-def small_float_value(bits: Any, mantissa: int, bias: int) -> Any:
-    """The value of the exponent and mantissa bits of a small format. No check for infinity or NaN."""
-    normal = float_of(i32((bits << (23 - mantissa & 31)) + ((127 - bias) << 23)))
-    subnormal = f32(i32(bits)) * float_of(i32((128 - bias - mantissa) << 23))
-    return subnormal if bits < i32(1 << mantissa) else normal
-
-
-@inline
 def _from_half_by_bits(bits: Any) -> Any:
     size = i32(bits & 0x7FFF)
-    value = small_float_value(size, 10, 15) if size < 0x7C00 else float_of(i32(size << 13 | 0x7F800000))
+    normal = float_of(i32((size << 13) + (0x38000000 if size < 0x7C00 else 0x70000000)))
+    value = f32(size) * f32(2**-24) if size < 0x400 else normal
     return -value if bits < 0 else value
 
 

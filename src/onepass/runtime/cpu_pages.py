@@ -8,20 +8,28 @@ from torch import Tensor
 
 _LARGE = 4 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+if _ADVICE is not None:
+    _advise = ctypes.CDLL(None).madvise
+    _advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _gains(result: Tensor | None) -> bool:
+    return _ADVICE is not None and result is not None and result.nbytes >= _LARGE
+
+
+def expect_write(fresh: Tensor) -> None:
+    if _gains(fresh):
+        skipped = -fresh.data_ptr() % mmap.PAGESIZE
+        _advise(fresh.data_ptr() + skipped, (fresh.nbytes - skipped) & -mmap.PAGESIZE, _ADVICE)
 
 
 def expect_writes(fill: Callable[..., None], results: Sequence[Tensor | None]) -> Callable[..., None]:
     """`fill`, whose last arguments are fresh tensors like `results`."""
-    large = [i - len(results) for i, result in enumerate(results) if result is not None and result.nbytes >= _LARGE]
-    if not large or _ADVICE is None:
-        return fill
-    advise = ctypes.CDLL(None).madvise
-    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    large = [i - len(results) for i, result in enumerate(results) if _gains(result)]
 
     def advised(*tensors: Tensor) -> None:
         for i in large:
-            skipped = -tensors[i].data_ptr() % mmap.PAGESIZE
-            advise(tensors[i].data_ptr() + skipped, (tensors[i].nbytes - skipped) & -mmap.PAGESIZE, _ADVICE)
+            expect_write(tensors[i])
         fill(*tensors)
 
-    return advised
+    return advised if large else fill
