@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
@@ -156,6 +157,17 @@ def row(_: Any, flat: Any, index: Any, stride: Any, width: Any) -> Any:
         return view._getvalue()
 
     return flat(flat, types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def copy(_: Any, source: Any, target: Any) -> Any:
+    """Between rows of one type and length that do not overlap."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        given, made = (context.make_array(source)(context, builder, arg) for arg in args)
+        cgutils.raw_memcpy(builder, made.data, given.data, given.nitems, given.itemsize)
+
+    return types.none(source, source), generate
 
 
 SEGMENT = 8192

@@ -11,11 +11,14 @@ from onepass.points.cpu.backward import STRIP
 from onepass.points.cpu.pool import finish, restart, take
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import address, array, kernel
-from onepass.runtime.cpu_math import inline, like, row, widen
+from onepass.runtime.cpu_lanes import prefetch
+from onepass.runtime.cpu_math import copy, inline, like, narrow, row, widen
+from onepass.runtime.cpu_pages import expect_write
 from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
 from onepass.runtime.cpu_threads import spread
 
-_MIN, _SUM = REDUCTIONS.index("min"), REDUCTIONS.index("sum")
+_MIN = REDUCTIONS.index("min")
+_AHEAD = 8  # places
 
 
 @inline
@@ -24,6 +27,27 @@ def _span(indices: Any, offsets_at: int, k: int, q: int) -> tuple[int, int]:
         return q * k, q * k + k
     offsets = row_at(offsets_at, np.int64(0), q, 2)
     return min(max(offsets[0], 0), len(indices)), min(offsets[1], len(indices))
+
+
+@inline
+def _fetch_ahead(features: Any, indices: Any, place: int, first: int, stride: int, C: int) -> None:
+    """The start of a row that a later place will want. The CPU foresees the rest of a long one by itself."""
+    start = (first + indices[min(place + _AHEAD, len(indices) - 1)]) * stride
+    for c in range(0, min(C, 256 // features.itemsize), 64 // features.itemsize):
+        prefetch(features, start + c)
+
+
+@kernel
+def list_gather(begin: int, end: int, features: Any, indices: Any, out: Any, sizes: Any) -> None:
+    """The sums of lists of one."""
+    _, Q, P, _, C, stride = sizes
+    for cloud in range(begin // max(Q, 1), (end - 1) // max(Q, 1) + 1):
+        for q in range(max(begin, cloud * Q), min(end, cloud * Q + Q)):
+            index, target = indices[q], row(out, q, C, C)
+            if 0 <= index < P:
+                copy(row(features, cloud * P + index, stride, C), target)
+            else:
+                target[:] = narrow(0.0 if index == -1 else np.nan, out)
 
 
 @kernel
@@ -36,17 +60,13 @@ def list_pool(
     memory, (owner,) = workspace(np.int32(0), C, (True,))
     working = best, values, sums, owner
     for q in range(begin, end):
-        (start, stop), found = _span(indices, offsets_at, k, q), 0
-        if k == 1 and reduction == _SUM and offsets_at == weights_at == 0 and 0 <= indices[q] < P:  # a gather
-            source, target = row(features, q // Q * P + indices[q], stride, C), row(out, q, C, C)
-            for c in range(C):
-                target[c] = source[c]
-            continue
+        (start, stop), found, first = _span(indices, offsets_at, k, q), 0, q // Q * P
         restart(working)
         for place in range(start, stop):
             index = indices[place]
+            _fetch_ahead(features, indices, place, first, stride, C)
             if 0 <= index < P:
-                point, source = q // Q * P + index, row(features, q // Q * P + index, stride, C)
+                point, source = first + index, row(features, first + index, stride, C)
                 factor = (
                     row_at(weights_at, zero, place, 1)[0] if weights_at else like(-1 if reduction == _MIN else 1, zero)
                 )
@@ -95,10 +115,15 @@ def pool_lists(
 ) -> None:  # fmt: skip
     rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features.new_empty(0), 0)
     sizes, others = _sizes(output, features.shape[-2], indices, stride), [*map(layout.packed, (offsets, weights))]
+    arrays = [*map(array, (rows, layout.packed(indices), output))]
+    expect_write(output)
+    if sizes[3] == 1 and reduce == "sum" and offsets is None and weights is None:
+        spread(list_gather, sizes[0], sizes[4] + 16, *arrays, sizes)
+        return
     spread(
-        list_pool, sizes[0], (indices.numel() // max(sizes[0], 1) + 2) * (sizes[4] + 16), array(rows),
-        array(layout.packed(indices)), array(output), (*map(address, (*others, winners, counts)),), sizes,
-        REDUCTIONS.index(reduce), MODELS[layout.compute_type(features.dtype)],
+        list_pool, sizes[0], (indices.numel() // max(sizes[0], 1) + 2) * (sizes[4] + 16), *arrays,
+        (*map(address, (*others, winners, counts)),), sizes, REDUCTIONS.index(reduce),
+        MODELS[layout.compute_type(features.dtype)],
     )  # fmt: skip
 
 
