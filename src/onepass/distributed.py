@@ -33,10 +33,8 @@ class _ShardedLinear(QuantLinear):
         local.out_features, local.in_features = local.codes.shape
         result = local.forward(input.to_local(grad_placements=None if by_inputs else [Partial()]))
         shape = torch.Size([*input.shape[:-1], self.out_features])
-        placement, strides = (
-            Partial() if by_inputs else Shard(len(shape) - 1),
-            torch.empty(shape, device="meta").stride(),
-        )
+        placement = Partial() if by_inputs else Shard(len(shape) - 1)
+        strides = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(result, mesh, [placement], shape=shape, stride=strides)
 
 
@@ -68,23 +66,24 @@ def _shard(style: Any, layer: QuantLinear, mesh: Any, dim: int) -> Module:
     )  # fmt: skip
 
 
-class ColwiseParallel(parallel.ColwiseParallel):
+class _QuantStyle(parallel.ParallelStyle):
+    """Goes before one of PyTorch's styles, which gets the other layers."""
+
+    _dim: int  # of the (N, K) weight, along which it is cut
+
+    def _apply(self, module: Module, device_mesh: Any) -> Module:
+        if isinstance(module, QuantLinear):
+            return _shard(self, module, device_mesh, self._dim)
+        return super()._apply(module, device_mesh)  # type: ignore[safe-super]
+
+
+class ColwiseParallel(_QuantStyle, parallel.ColwiseParallel):
     """Each process makes some of the outputs, with the bits that the whole layer gives them."""
 
-    def _apply(self, module: Module, device_mesh: Any) -> Module:
-        return (
-            _shard(self, module, device_mesh, 0)
-            if isinstance(module, QuantLinear)
-            else super()._apply(module, device_mesh)
-        )
+    _dim = 0
 
 
-class RowwiseParallel(parallel.RowwiseParallel):
+class RowwiseParallel(_QuantStyle, parallel.RowwiseParallel):
     """Each process takes some of the inputs, and quantises them under scales of its own."""
 
-    def _apply(self, module: Module, device_mesh: Any) -> Module:
-        return (
-            _shard(self, module, device_mesh, 1)
-            if isinstance(module, QuantLinear)
-            else super()._apply(module, device_mesh)
-        )
+    _dim = 1
