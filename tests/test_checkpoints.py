@@ -521,6 +521,21 @@ def test_8_bit_weights_that_no_layer_multiplies_are_dequantised(path):
     assert (model[0].weight == 3).all() and (model[1].out_proj.weight == 3).all()
 
 
+def test_a_head_whose_parent_reads_its_weight_is_dequantised(path):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(K, N, bias=False)
+
+        def forward(self, x):
+            return x @ self.head.weight.T
+
+    save_file({f"head.{leaf}": value for leaf, value in (ONES | ROWS).items()}, path)
+    report = onepass.load_quantized(model := Tagger(), path)
+    assert torch.equal(model(torch.ones(K)), torch.full((N,), K / 2))
+    assert report.left == {"head": "dequantised, since Tagger reads its weight directly"}
+
+
 def test_a_foreign_file_fills_a_language_model_on_the_meta_device(path):
     model, name = llama(), "model.layers.0.mlp.down_proj"
     model.set_submodule(name, layer := QuantLinear(model.get_submodule(name)))

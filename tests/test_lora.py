@@ -167,6 +167,16 @@ def test_a_pattern_that_backtracks_is_stopped(tmp_path, monkeypatch):
     assert not hasattr(model["a" * 50], "adapters")
 
 
+def test_a_layer_with_no_adapter_does_not_run_its_parametrization():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    nn.utils.parametrizations.spectral_norm(model[1])  # each reading of the weight is a step of its iteration
+    before = copy.deepcopy(model.state_dict())
+    lora.add(model, "0")
+    lora.set_strength(model, 0.5)
+    lora.remove(model)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
 def test_bad_arguments(tmp_path):
     model = Pair()
     assert [tuple(p.shape) for p in lora.add(model, rank=2)] == [(2, 64), (128, 2)]

@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from onepass.models import adapters
 from onepass.models.checkpoints import peft
 from onepass.models.checkpoints.files import PathLike, brief_errors
-from onepass.models.checkpoints.slots import unwrapped
+from onepass.models.names import unwrapped
 from onepass.nn.linear import Adapter, QuantLinear
 from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
@@ -21,21 +21,26 @@ from onepass.runtime.layout import compute_type
 __all__ = ["add", "load", "remove", "save", "set_strength"]
 
 
-def _names(model: Module) -> list[str]:
-    return sorted({name for layer in adapters.adaptable(model).values() for name in adapters.held_by(layer)})
+def _held(model: Module) -> dict[str, dict[str, Module]]:
+    """For each adapter's name, the layers that hold it, by theirs."""
+    found: dict[str, dict[str, Module]] = {}
+    for path, layer in adapters.adaptable(model).items():
+        for name in adapters.held_by(layer):
+            found.setdefault(name, {})[path] = layer
+    return found
 
 
 def _holders(model: Module, name: str) -> dict[str, Module]:
-    model = unwrapped(model)
-    if name not in _names(model):
-        raise ValueError(f"name must be that of one of the model's adapters, {_names(model)}, got {name!r}")
-    return {path: layer for path, layer in adapters.adaptable(model).items() if name in adapters.held_by(layer)}
+    held = _held(unwrapped(model))
+    if not isinstance(name, str) or name not in held:
+        raise ValueError(f"name must be that of one of the model's adapters, {sorted(held)}, got {name!r}")
+    return held[name]
 
 
 def _check_new(model: Module, name: str) -> None:
     if not isinstance(name, str) or not name or "." in name or hasattr(torch.nn.ModuleDict(), name):
         raise ValueError(f"name must be a string with no dot that is not an attribute of nn.ModuleDict, got {name!r}")
-    if name in _names(model):
+    if name in _held(model):
         raise ValueError(f"name must be new to the model, got {name!r}: remove that adapter, or give another name")
 
 

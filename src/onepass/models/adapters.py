@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module, ModuleDict
 
-from onepass.nn.linear import Adapter, QuantLinear, weight_of
+from onepass.nn.linear import Adapter, QuantLinear, is_linear, weight_of
 
 
 def adaptable(model: Module) -> dict[str, Any]:
     """The linear layers by name, but for those that `nn.MultiheadAttention` reads and never calls."""
-    uncalled = [module.out_proj for module in model.modules() if isinstance(module, torch.nn.MultiheadAttention)]
-    linear = {n: m for n, m in model.named_modules() if isinstance(m, QuantLinear) or weight_of(m) is not None}
+    uncalled = {module.out_proj for module in model.modules() if isinstance(module, torch.nn.MultiheadAttention)}
+    linear = {n: m for n, m in model.named_modules() if isinstance(m, QuantLinear) or is_linear(m)}
     return {name: layer for name, layer in linear.items() if layer not in uncalled}
 
 

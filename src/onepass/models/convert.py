@@ -10,17 +10,13 @@ from torch import nn
 from onepass.models import blocks
 from onepass.models.blocks.choice import Choice
 from onepass.models.blocks.patches import swap_patches
-from onepass.models.report import Report
+from onepass.models.names import checked_model, dotted
+from onepass.models.report import Report, described
 from onepass.models.swap import accelerate
 from onepass.models.trace import Unknown
 from onepass.nn.linear import QuantLinear
-from onepass.quant.constants import CODE_TYPES, FORMATS
+from onepass.quant.constants import CODE_TYPES
 from onepass.runtime import checks
-
-
-def _describe(layer: QuantLinear) -> str:
-    kind = "INT8" if layer.codes.dtype == torch.int8 else f"FP8 {FORMATS[layer.codes.dtype].name}"
-    return kind + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
 
 
 def _without_fast_path(module: Any) -> None:
@@ -36,16 +32,16 @@ def fuse_blocks(model: nn.Module) -> Report:
     report, skipped = Report(), set()
     for name, module in model.named_modules():
         for child in swap_patches(module):
-            report.swapped[f"{name}.{child}".lstrip(".")] = "a matrix product, in its own type"
+            report.swapped[dotted(name, child)] = "a matrix product, in its own type"
         if isinstance(module, QuantLinear):
-            report.swapped[name] = _describe(module)
+            report.swapped[name] = described(module)
         elif any(isinstance(inner, QuantLinear) for inner in module.modules()):
             _without_fast_path(module)
             try:
                 if (plan := blocks.plan_for(module)) is not None:
                     blocks.follow(module, plan)
                     report.swapped[name] = plan.title
-                    skipped |= {name, *(f"{name}.{m.path}".lstrip(".") for m in plan.members.values() if m.cls)}
+                    skipped |= {name, *(dotted(name, m.path) for m in plan.members.values() if m.cls)}
             except Unknown as reason:
                 report.left[name] = f"not fused: {reason}"
     rest = accelerate(model)  # within fused blocks too, for the calls that they leave to their own forward
@@ -73,8 +69,7 @@ def quantize_model(
     Embeddings and heads are left, as are layers with fewer than `min_features` inputs or outputs. `skip` leaves more:
     each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checked_model(model)
     checks.dtype("dtype", dtype, CODE_TYPES)
     choice = Choice(model, skip, checks.count("min_features", min_features))
     plain = _after_activations(model) if dtype == torch.int8 else set()

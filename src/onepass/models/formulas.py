@@ -157,8 +157,8 @@ class _Algebra:
 
 
 def recognise(trace: Trace) -> Norm | Activation:
-    ops = [node.op for node in trace.nodes]
-    if ops.count("input") != 1 or "child" in ops or not isinstance(trace.result, Node):
+    inputs = sum(node.op == "input" for node in trace.nodes)
+    if inputs != 1 or trace.calls_children or not isinstance(trace.result, Node):
         raise Unknown(_OTHER)
     algebra, dtype = _Algebra(trace), trace.result.dtype
     assert dtype is not None

@@ -33,6 +33,10 @@ def _watched(child: Module) -> bool:
     )  # fmt: skip
 
 
+def _activation_name(node: Node) -> str:
+    return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else node.op
+
+
 def _activate(name: str, x: Tensor, *up: Tensor) -> Tensor:
     if (y := calls.activation(name, x, *up)) is not None:
         return y
@@ -78,7 +82,7 @@ class Fusion:
         if any(other.op == "child" and other is not node and node.args[0] in _uses(other) for other in self._nodes):
             return None  # that child might write into the operand
         if node.op in ("gelu", "silu"):
-            return Activation("gelu_tanh" if node.kwargs.get("approximate") == "tanh" else node.op, dtype)
+            return Activation(_activation_name(node), dtype)
         if node.op != "child" or node.kwargs:
             return None
         child = getattr(self._trace.module, node.target)
@@ -104,7 +108,7 @@ class Fusion:
     def _gelu(self, node: Node) -> bool:
         if node.op != "gelu":
             return False
-        name = "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu"
+        name = _activation_name(node)
         return self._fuse(node, name, partial(_activate, name), node.args)
 
     def _gate(self, node: Node) -> bool:

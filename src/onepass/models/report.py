@@ -3,6 +3,16 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import torch
+
+from onepass.nn.linear import QuantLinear
+from onepass.quant.constants import FORMATS
+
+
+def described(layer: QuantLinear) -> str:
+    kind = "INT8" if layer.codes.dtype == torch.int8 else f"FP8 {FORMATS[layer.codes.dtype].name}"
+    return kind + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
+
 
 @dataclass(repr=False)
 class Report:
@@ -11,6 +21,11 @@ class Report:
     swapped: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     _classes: dict[str, str] = field(default_factory=dict)
+
+    def _update(self, later: "Report") -> None:
+        self.swapped |= later.swapped
+        self.left |= later.left
+        self._classes |= later._classes
 
     def __repr__(self) -> str:
         lines = []

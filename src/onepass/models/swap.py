@@ -11,9 +11,10 @@ from torch.nn.utils.parametrize import is_parametrized
 from onepass.models import calls
 from onepass.models.formulas import recognise
 from onepass.models.fusion import Fusion
+from onepass.models.names import checked_model
 from onepass.models.report import Report
 from onepass.models.swapped import swapped_class
-from onepass.models.trace import Trace, Unknown, original_forward
+from onepass.models.trace import Trace, Unknown, is_swapped, original_forward
 
 # Names decide only which of the modules that were left are worth a line in the report.
 _NOTABLE = re.compile(r"Norm|GLU|Glu|[EeIi]LU|Gelu|Activation|Swish|Mish")
@@ -46,13 +47,13 @@ def _swap(module: nn.Module) -> tuple[str, list[str]]:
         module.activation = calls.gelu
         return "gelu", []
     trace, skipped = _traced(module), []
-    if any(node.op == "child" for node in trace.nodes):
+    if trace.calls_children:
         fusion = Fusion(trace, torch.device("cpu"))
         outcome, skipped = ", ".join(dict.fromkeys(fusion.names)), fusion.skipped
     elif (outcome := recognise(trace).name) == "silu":
         raise Unknown("SiLU has a kernel only where it gates a product")
     cls: Any = type(module)
-    if not hasattr(cls.forward, "unswapped"):
+    if not is_swapped(module):
         reads = tuple(trace.reads)
         if is_parametrized(module):  # PyTorch edits that class, and takes its base for the module's own
             module.__class__ = type(cls.__name__, (swapped_class(cls.__base__, reads),), dict(vars(cls)))
@@ -66,8 +67,7 @@ def accelerate(model: nn.Module) -> Report:
 
     Modules are recognised by what they compute. Each stays the same object, with its parameters and hooks.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checked_model(model)
     report = Report()
     fused: set[int] = set()
     for name, module in model.named_modules():

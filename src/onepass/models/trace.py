@@ -50,6 +50,10 @@ def is_setting(value: Any) -> bool:
     return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
 
 
+def is_swapped(module: Module) -> bool:
+    return hasattr(type(module).forward, "unswapped")
+
+
 def original_class(module: Module) -> Any:
     return getattr(type(module).forward, "unswapped", type(module))
 
@@ -113,6 +117,10 @@ class Trace(TorchFunctionMode):
             except Exception as error:
                 raise Unknown("its forward could not be followed") from error
         self.result = tuple(map(self._node, result)) if type(result) is tuple else self._node(result)
+
+    @property
+    def calls_children(self) -> bool:
+        return any(node.op == "child" for node in self.nodes)
 
     def _check_modes(self) -> None:
         if _modes() != self._modes:

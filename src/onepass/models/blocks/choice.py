@@ -1,67 +1,24 @@
 """Which linear layers become 8-bit, and why the others do not."""
 
-import dis
-import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cache
-from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from onepass.models.trace import PLAIN, original_class
+from onepass.models.blocks.direct_reads import read_directly
+from onepass.models.names import ancestry
+from onepass.models.trace import PLAIN
 from onepass.nn import fused
 from onepass.nn.linear import is_linear, weight_of
 from onepass.runtime import checks
 
 _HEAD = re.compile(r"(lm_|mlm_)?heads?(_dist)?|classifier|score|qa_outputs")
-_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_ALLOWED = ("dtype", "device", "shape")  # which an 8-bit weight has too
-
-
-def _reachable(cls: Any) -> Iterator[CodeType]:
-    """The code of `forward`, and of the methods that it names, however indirectly."""
-    names, pending = {"forward"}, ["forward"]
-    while pending:
-        name = pending.pop()
-        methods = [vars(base).get(name) for base in cls.__mro__ if base is not nn.Module]
-        methods = [inspect.unwrap(getattr(method, "fget", method)) for method in methods]
-        codes = [method.__code__ for method in methods if isinstance(method, FunctionType)]
-        while codes:
-            yield (code := codes.pop())
-            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-            pending += set(code.co_names) - names
-            names.update(code.co_names)
-
-
-@cache
-def _weights_read(cls: Any) -> set[str]:
-    """For each `x.a.b.weight` whose values the forward uses, "a.b"; or "" if no attribute says whose weight it is."""
-    found: set[str] = set()
-    if cls in (nn.TransformerEncoderLayer, nn.TransformerEncoder):  # only on a path that `fuse_blocks` turns off
-        return {"self_attn.out_proj"}
-    for code in _reachable(cls):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        attributes: list[Any] = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]
-        for end, name in enumerate(attributes):
-            if name == "weight" and attributes[end + 1] not in _ALLOWED:
-                start = next(i for i in range(end, 0, -1) if attributes[i - 1] is None)
-                own = start == end and steps[start - 1].argval == "self"
-                if not own and steps[start - 2].argval != "isinstance":  # T5 asks whether it is a tensor at all
-                    found.add(".".join(attributes[start:end]))
-    return found
-
-
-def _ancestry(name: str) -> list[str]:
-    """From the model itself down to `name`."""
-    parts = name.split(".")
-    return [".".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -109,18 +66,13 @@ class Choice:
         del self._modules, self._heads, self._owners  # or they would keep the weights that are replaced
 
     def _by_place(self, name: str) -> str | None:
-        line = _ancestry(name)
+        line = ancestry(name)
         for pattern in self._patterns:
             if any(_matches(above, pattern) for above in line):
                 return f"skip has {pattern!r}"
         if any(self._modules[above] in self._heads or _HEAD.fullmatch(above.rpartition(".")[2]) for above in line):
             return "it is a head"
-        parent = next((above for above in line[-2::-1] if not isinstance(self._modules[above], _LISTS)), None)
-        for above in line[:-1]:
-            cls = original_class(self._modules[above])
-            if any(f".{name}".endswith(f".{path}") if path else above == parent for path in _weights_read(cls)):
-                return f"{cls.__name__} reads its weight directly"
-        return None
+        return read_directly(self._modules, name)
 
     def _by_nature(self, layer: Any) -> str | None:
         cls = type(layer)

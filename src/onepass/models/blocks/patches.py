@@ -16,9 +16,8 @@ class PatchConv2d(nn.Conv2d):
             return super().forward(input)
         patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
         operands = patches, self.weight.flatten(1)
-        x, weight = (
-            F.pad(each, (0, -K % 8)) if K % 8 else each for each in operands
-        )  # matrix units want whole 16 bytes
+        # Matrix units want whole 16 bytes.
+        x, weight = (F.pad(each, (0, -K % 8)) if K % 8 else each for each in operands)
         return F.linear(x, weight, self.bias).permute(0, 3, 1, 2)
 
 

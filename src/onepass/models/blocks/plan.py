@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass.models import formulas
+from onepass.models.names import dotted
 from onepass.models.trace import PLAIN, Trace, Unknown, original_class, original_forward
 from onepass.nn import fused
 
@@ -98,7 +99,7 @@ class Plan:
     def add_dropouts(self, block: nn.Module, path: str = "") -> None:
         for name, child in block.get_submodule(path).named_children():
             if type(child) in (nn.Dropout, nn.Identity) or type(child).__name__.endswith("DropPath"):
-                self.add(block, "dropout", f"{path}.{name}".lstrip("."))
+                self.add(block, "dropout", dotted(path, name))
 
     def activation(self, role: str) -> str | None:
         return self.members[role].form

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from onepass.models.blocks import steps
 from onepass.models.blocks.attention import Attending
 from onepass.models.blocks.plan import Plan
+from onepass.models.names import dotted
 from onepass.models.trace import Unknown, original_class
 from onepass.runtime import control
 
@@ -74,7 +75,7 @@ class _Twin:
         for name, tensor in (module._parameters | module._buffers).items():
             twin._buffers[name] = None if tensor is None else self.random(*tensor.shape)
         for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self._copy(child, f"{path}.{name}".lstrip("."))
+            twin._modules[name] = None if child is None else self._copy(child, dotted(path, name))
         if "processor" in own:  # diffusers' may be set to a kernel that needs a GPU
             twin.processor = type(module.processor)()
             twin.processor._attention_backend = "native"

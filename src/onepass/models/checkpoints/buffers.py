@@ -8,12 +8,12 @@ from torch.nn import Module
 
 from onepass.models.checkpoints.files import Files
 from onepass.models.checkpoints.slots import Slot
+from onepass.models.names import ancestry
 
 
 def _computed(model: Module, key: str, slot: Slot) -> Tensor | None:
     """By the `_init_weights` of the nearest transformers model, as that library does after its own loading."""
-    parts = key.split(".")
-    owners = (model.get_submodule(".".join(parts[:depth])) for depth in reversed(range(len(parts))))
+    owners = map(model.get_submodule, reversed(ancestry(key)[:-1]))
     owner = next((owner for owner in owners if hasattr(owner, "base_model_prefix")), None)
     if owner is None:
         return None

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from onepass.models.checkpoints.files import Files, json_object, parse_json
-from onepass.models.checkpoints.layers import Layer, dotted
+from onepass.models.checkpoints.layers import Layer
+from onepass.models.names import dotted
 
 PREFIX = "model.diffusion_model."
 MAX_DESCRIPTOR = 1 << 16
@@ -60,7 +61,7 @@ def describe(files: Files, prefix: str) -> dict[str, Layer]:
     # The marker's length is its message: 2 asks for 16-bit inputs.
     inputs = None if "scaled_fp8" in files.keys and math.prod(files.shape("scaled_fp8")) == 2 else "row"
     files.keys.pop("scaled_fp8", None)
-    for name in set(_owners(files, "scale_weight")) - set(layers):
+    for name in [name for name in _owners(files, "scale_weight") if name not in layers]:
         key = dotted(name, "scale_input")
         if key in files.keys and math.prod(files.shape(key)) == 1 and files.read(key).item() == 1:
             del files.keys[key]  # what a layer that was never calibrated holds

@@ -13,10 +13,6 @@ CODE_KINDS = ("F8_E4M3", "F8_E5M2", "I8")
 SCALE_KINDS = ("F32", "BF16", "F16", "F64", "F8_E8M0")
 
 
-def dotted(*parts: str) -> str:
-    return ".".join(filter(None, parts))
-
-
 @dataclass
 class Layer:
     codes: str  # this, `scale` and `input_scale` are keys in the file

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
 from onepass.models import adapters
-from onepass.models.blocks.choice import Choice
+from onepass.models.blocks.direct_reads import read_directly
 from onepass.models.checkpoints import buffers, comfy, foreign, native
 from onepass.models.checkpoints.files import Files, PathLike, brief_errors
-from onepass.models.checkpoints.layers import Layer, dotted
-from onepass.models.checkpoints.slots import Slot, slots_of, unwrapped
-from onepass.models.convert import _describe, fuse_blocks
-from onepass.models.report import Report
+from onepass.models.checkpoints.layers import Layer
+from onepass.models.checkpoints.slots import Slot, slots_of
+from onepass.models.convert import fuse_blocks
+from onepass.models.names import dotted, unwrapped
+from onepass.models.report import Report, described
 from onepass.nn.linear import Adapter, QuantLinear, weight_of
 from onepass.quant import dequantize
 from onepass.quant.constants import Per
@@ -39,8 +40,6 @@ class _Load:
             self.layers = foreign.describe(files, self.modules, self._narrow())
             self.tied = dict(getattr(model, "all_tied_weights_keys", None) or {})
             self.fused = bool(self.layers)
-            left = {} if weight_of(model) is not None else Choice(model, (), 0).left
-            self.unfit = {name: why for name, why in left.items() if why.endswith("reads its weight directly")}
         self.per: dict[str, Per] = {name: self._check_layer(name, layer) for name, layer in self.layers.items()}
         self.sources = self._check_rest()
 
@@ -69,7 +68,7 @@ class _Load:
             return "the model itself cannot be swapped"
         if type(module).forward is not Linear.forward:
             return "it is not a plain linear layer"
-        return self.unfit.get(name)
+        return read_directly(self.modules, name)
 
     def _check_layer(self, name: str, layer: Layer) -> Per:
         module, files = self.modules.get(name), self.files
@@ -166,7 +165,7 @@ class _Load:
         dtype = layer.dtype if like.is_meta and layer.dtype else old.dtype
         weight, inputs = layer.read(self.files, self.per[name], dtype, self._place(like))
         new = QuantLinear.from_quantized(weight, bias, inputs=inputs).train(module.training)
-        self.report.swapped[name] = _describe(new)
+        self.report.swapped[name] = described(new)
         return new
 
     def _swap(self, name: str, module: Any, new: QuantLinear) -> None:
@@ -206,8 +205,5 @@ def load_quantized(model: Module, path: PathLike, *, device: torch.device | str 
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), brief_errors():
         report, fuse = _Load(model, Files(path), place).finish()  # which lets go of the model's old tensors
     if fuse:
-        fused = fuse_blocks(model)
-        report.swapped |= fused.swapped
-        report.left |= fused.left
-        report._classes |= fused._classes
+        report._update(fuse_blocks(model))
     return report

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from onepass.models.checkpoints.files import WEIGHTS, Files, PathLike, json_object, parse_json, write
-from onepass.models.checkpoints.layers import Layer, dotted
-from onepass.models.checkpoints.slots import slots_of, unwrapped
+from onepass.models.checkpoints.layers import Layer
+from onepass.models.checkpoints.slots import slots_of
+from onepass.models.names import dotted, unwrapped
+from onepass.models.trace import is_swapped
 from onepass.nn.linear import Adapter, QuantLinear
 from onepass.quant.constants import ROTATIONS, Per
 
@@ -43,10 +45,8 @@ def _once_each(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str,
             tied[key] = first[id(tensor)]
             continue
         tensor = tensor.detach().contiguous()
-        span, taken = (
-            range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes),
-            spans[tensor.untyped_storage().data_ptr()],
-        )
+        span = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+        taken = spans[tensor.untyped_storage().data_ptr()]
         kept[key] = tensor.clone() if any(span.start in other or other.start in span for other in taken) else tensor
         taken.append(span)
     return kept, tied
@@ -64,7 +64,7 @@ def save_quantized(model: Module, path: PathLike) -> None:
     layers = {name: _settings(name, module) for name, module in modules.items() if isinstance(module, QuantLinear)}
     tensors, tied = _once_each(tensors)
     # Fused kernels round differently, so a model that was put together by hand must come back unfused.
-    fused = any(hasattr(type(module).forward, "unswapped") for module in modules.values())
+    fused = any(map(is_swapped, modules.values()))
     about = json.dumps({"version": VERSION, "layers": layers, "tied": tied, "fused": fused}, separators=(",", ":"))
     write(Path(path, WEIGHTS) if Path(path).is_dir() else Path(path), tensors, {KEY: about})
 

@@ -1,11 +1,11 @@
 """Where a model keeps its tensors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.models.checkpoints.layers import dotted
+from onepass.models.names import dotted
 from onepass.nn.linear import Adapter
 
 
@@ -14,13 +14,6 @@ class Slot(NamedTuple):
     name: str
     tensor: Tensor
     persistent: bool
-
-
-def unwrapped(model: Any) -> Module:
-    """Names are those of the model itself, and not of `torch.compile`'s wrapper."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    return getattr(model, "_orig_mod", model)
 
 
 def slots_of(model: Module) -> dict[str, Slot]:
