@@ -260,6 +260,34 @@ def test_transformers_models(name, launches):
     assert_same(model, fast, x)
 
 
+def test_norms_of_one_class_run_the_kernel_at_every_width():
+    class Scaled(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(width))
+
+        def forward(self, x):
+            return self.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    model, fast, _ = pair(nn.Sequential(Scaled(16), nn.Linear(16, 8), Scaled(8)))
+    assert kernels(fast, x := randn(3, 16)) == ["norm", "norm"]
+    assert_same(model, fast, x)
+
+
+def test_a_size_that_a_forward_reads_is_each_modules_own():
+    class Gated(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.weight, self.up = nn.Parameter(torch.ones(width)), nn.Linear(width, width)
+
+        def forward(self, x):
+            return F.silu(self.up(x)) * x * self.weight / self.weight.shape[0]
+
+    for width in 16, 8:
+        model, fast, _ = pair(Gated(width))
+        assert_same(model, fast, randn(3, width))
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_generating_checkpointing_and_saving(tmp_path):
     model, fast, report = pair(transformer("llama", tie_word_embeddings=True))

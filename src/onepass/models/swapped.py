@@ -32,7 +32,7 @@ def _plan(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], known: 
     if first is None or first.is_nested or first.device.type not in ("cpu", "cuda"):
         return _original
     trace = Trace(module, args, kwargs, known)
-    fusion = Fusion(trace, first.device) if any(node.op == "child" for node in trace.nodes) else None
+    fusion = Fusion(trace, first.device) if trace.calls_children else None
     if not trace.reads.keys() <= known.keys():  # a branch that depends on attributes which no call compares
         return _original
     if fusion:
@@ -75,11 +75,16 @@ def swapped_class(base: Any, reads: tuple[str, ...]) -> Any:
         if compiling() or tracing():
             return base.forward(self, *args, **kwargs)
         try:
-            values = (*args, *kwargs.values(), *read(self)) if kwargs else args + read(self)
-            kinds = [(value.dtype, value.device) if type(value) in PLAIN else value for value in values]
+            given, held = (*args, *kwargs.values()) if kwargs else args, read(self)
+            values = given + held
+            kinds: list[Any] = []
+            for value in given:
+                kinds.append((value.dtype, value.device) if type(value) in PLAIN else value)
+            for value in held:  # a trace sees the shapes of attributes, and not those of arguments
+                kinds.append((value.dtype, value.device, value.shape) if type(value) in PLAIN else value)
             key = base.forward, autocast("cpu"), autocast("cuda"), *kinds, *kwargs
             plan = plans.get(key)
-        except (AttributeError, TypeError):  # an attribute is gone, or an argument cannot be hashed
+        except (AttributeError, RuntimeError, TypeError):  # an attribute is gone or nested, or a value has no hash
             return base.forward(self, *args, **kwargs)
         result = (plan or learn(self, args, kwargs, values, key))(self, values)
         return base.forward(self, *args, **kwargs) if result is None else result
