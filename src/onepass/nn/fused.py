@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from onepass.activation.constants import GATED
 from onepass.gemm import scaled_linear
-from onepass.nn.linear import QuantLinear, result_type
+from onepass.nn.linear import QuantLinear, member, result_type
 from onepass.norm import operators
 from onepass.quant import Quantized
 from onepass.quant.quantized import unchecked
@@ -35,19 +35,20 @@ def unwatched(*modules: Module) -> bool:
 
 
 def fusable(*layers: Any) -> bool:
-    return all(isinstance(layer, QuantLinear) and len(layer.adapters) == 0 and unwatched(layer) for layer in layers)
+    plain = all(isinstance(layer, QuantLinear) and len(member(layer, "adapters")) == 0 for layer in layers)
+    return plain and unwatched(*layers)
 
 
 def read_alike(first: QuantLinear, *others: QuantLinear) -> bool:
     """Whether one quantised input serves them all."""
-    kinds = [(layer.inputs, layer.rotation, layer.codes.dtype == torch.int8) for layer in (first, *others)]
+    kinds = [(each.inputs, each.rotation, member(each, "codes").dtype == torch.int8) for each in (first, *others)]
     return all(kind == kinds[0] for kind in kinds) and (first.inputs != "stored" or not others)
 
 
 def _input_codes(layer: QuantLinear | None) -> torch.dtype | None:
     if layer is None or layer.inputs != "row":
         return None
-    return torch.int8 if layer.codes.dtype == torch.int8 else torch.float8_e4m3fn
+    return torch.int8 if member(layer, "codes").dtype == torch.int8 else torch.float8_e4m3fn
 
 
 def normed(
@@ -98,11 +99,11 @@ def _joint(layers: Sequence[QuantLinear]) -> tuple[Quantized, Tensor | None] | N
     if first._joint is None or len(first._joint[2]) != len(layers):
         return None
     codes, scale, parts = first._joint
-    biases: list[Any] = []
-    for layer, part in zip(layers, parts, strict=True):
-        if part[0] is not layer.codes or part[1] is not layer.scale or (layer.bias is None) != (first.bias is None):
+    biases = [member(layer, "bias") for layer in layers]
+    for layer, part, bias in zip(layers, parts, biases, strict=True):
+        moved = part[0] is not member(layer, "codes") or part[1] is not member(layer, "scale")
+        if moved or (bias is None) != (biases[0] is None):
             return None
-        biases.append(layer.bias)
     weight = unchecked(codes, scale, "row", first._dtype, first.rotation)
     return weight, None if biases[0] is None else torch.cat(biases)
 

@@ -28,6 +28,15 @@ def weight_of(layer: Any) -> Tensor | None:
     return layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
 
 
+def member(module: Module, name: str) -> Any:
+    """`getattr`, five times as quick for what a module has registered. A small call makes many such look-ups."""
+    if name in module._buffers:
+        return module._buffers[name]
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._modules[name] if name in module._modules else getattr(module, name)
+
+
 def usual_rotation(K: int) -> int | None:
     """Groups of 64 cost next to nothing. Those of 256 add a quarter to quantising, and were no more exact on GPT-2."""
     return next((size for size in (64, 16, 4) if K % size == 0), None)
@@ -116,7 +125,7 @@ class QuantLinear(Module):
 
     @property
     def weight(self) -> Quantized:
-        return unchecked(self.codes, self.scale, self.per, self._dtype, self.rotation)
+        return unchecked(member(self, "codes"), member(self, "scale"), self.per, self._dtype, self.rotation)
 
     def _encoded(self, input: Tensor | Quantized) -> Tensor | Quantized:
         if isinstance(input, Quantized):
@@ -124,18 +133,18 @@ class QuantLinear(Module):
         if self.inputs is None:
             return input if input.dtype.itemsize == 2 else input.bfloat16()
         # e5m2 is for weights that need its range. Inputs have scales of their own, and do better with e4m3fn.
-        dtype = torch.int8 if self.codes.dtype == torch.int8 else torch.float8_e4m3fn
-        per = "row" if self.input_scale is None else "tensor"
-        return quantize(input, dtype, per, self.input_scale, rotation=self.rotation)
+        dtype = torch.int8 if member(self, "codes").dtype == torch.int8 else torch.float8_e4m3fn
+        scale = member(self, "input_scale")
+        return quantize(input, dtype, "row" if scale is None else "tensor", scale, rotation=self.rotation)
 
     def _product(self, input: Tensor | Quantized, out_dtype: torch.dtype | None = None, **epilogue: Any) -> Any:
         """With `scaled_linear`'s epilogue, but no adapters and no gradient."""
         dtype = out_dtype or result_type(input)
-        return scaled_linear(self._encoded(input), self.weight, self.bias, out_dtype=dtype, **epilogue)
+        return scaled_linear(self._encoded(input), self.weight, member(self, "bias"), out_dtype=dtype, **epilogue)
 
     def _factors(self, input: Tensor | Quantized) -> tuple[Any, Any]:
         """What all the adapters add is `low @ up.T`."""
-        adapters = [adapter for adapter in self.adapters.values() if adapter.strength]
+        adapters = [adapter for adapter in member(self, "adapters").values() if adapter.strength]
         if not adapters:
             return None, None
         dtype = result_type(input)
@@ -162,9 +171,9 @@ class QuantLinear(Module):
             checks.tensor("input", input)
         if input.shape[-1:] != (self.in_features,):
             raise checks.ShapeError(f"input must have shape (..., {self.in_features}), got {tuple(input.shape)}")
-        low, up = self._factors(input)
-        if wants_grad(input if isinstance(input, Tensor) else None, self.bias, low, up):
-            return _StraightThrough.apply(input, self.bias, low, up, self.codes, self.scale, self)
+        (low, up), bias = self._factors(input), member(self, "bias")
+        if wants_grad(input if isinstance(input, Tensor) else None, bias, low, up):
+            return _StraightThrough.apply(input, bias, low, up, self.codes, self.scale, self)
         return self._adapted(input, low, up)
 
     def extra_repr(self) -> str:

@@ -109,13 +109,14 @@ class Launch:
     def _written_out(self, compiled: Any, tensors: tuple[Tensor | None, ...]) -> Callable[..., bool]:
         """Launches `compiled` on tensors like these, unless one is misaligned."""
         present = [i for i, tensor in enumerate(tensors) if tensor is not None]
-        addresses = listed(names("a", tensors, "0"))
+        spelt, visible = self.spelt(tensors)
         return function(
             listed(names("t", tensors)), *(f"a{i} = t{i}.data_ptr()" for i in present),
             f"if ({' | '.join(f'a{i}' for i in present)}) & 15: return False",
-            f"run(x, y, z, stream(index), kernel, metadata, None, None, None, {addresses} *trailing); return True",
+            f"run(x, y, z, stream(index), kernel, metadata, None, None, None, {listed(spelt)} *trailing); return True",
             **dict(zip("xyz", self.grid, strict=True)), run=compiled.run, stream=torch._C._cuda_getCurrentRawStream,
             index=self.index, kernel=compiled.function, metadata=compiled.packed_metadata, trailing=self._trailing,
+            **visible,
         )  # fmt: skip
 
     def _start(self, key: tuple[Any, ...], addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> Any:
@@ -136,6 +137,10 @@ class Launch:
     def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
         """The tensors as the compiled kernel's launcher should see them."""
         return addresses
+
+    def spelt(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[str], dict[str, Any]]:
+        """`arguments` as expressions in the tensors t0, t1... and their addresses a0, a1..., and what else they use."""
+        return names("a", tensors, "0"), {}
 
     def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
         """The tensors as Triton's dispatch should see them."""

@@ -32,8 +32,8 @@ _gluon_failure: str | None = None
 
 
 class _Launches(NamedTuple):
-    product: Launch
-    finish: Launch | None
+    product: Any  # a Launch, or its `for_one_signature`
+    finish: Any
     workspace: tuple[int, ...]
     sum_type: torch.dtype
 
@@ -140,7 +140,10 @@ def _multiply(
     if not (gluon_usable() and _on_hopper(lambda: _run(_launches(*call, True), a, w, around), call[0])):
         _run(_launches(*call, False), a, w, around)
     in_place = all(map(is_, given, (a, w, *around)))
-    return _launches(*call, gluon_usable()) if in_place and not (forced or misaligned) else None
+    if not in_place or forced or misaligned:
+        return None
+    product, finish, workspace, sum_type = _launches(*call, gluon_usable())
+    return _Launches(product.for_one_signature(), finish and finish.for_one_signature(), workspace, sum_type)
 
 
 def scaled_linear(*args: Any) -> Callable[..., None]:
@@ -190,7 +193,7 @@ def low_rank_linear(
         (a, a_stride), (w, w_stride) = _aligned_rows("a", a, K), _aligned_rows("w", w, K)
         kind = a.dtype, tuple(a_group), w.dtype, tuple(w_group), None, output.dtype, False, False, True
         call = index, kind, (M, N, K, 1, 0, 0), (a_stride, w_stride, rank), _forced_plan.get(), True, True
-        if _on_hopper(lambda: _launches(*call).product(a, w, None, *around, factors=factors), index):  # type: ignore[call-arg]
+        if _on_hopper(lambda: _launches(*call).product(a, w, None, *around, factors=factors), index):
             return
     low_rank_as_residual(_multiply, a, a_scale, w, w_scale, a_group, w_group, bias, low, up, output)
 

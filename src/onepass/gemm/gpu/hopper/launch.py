@@ -21,17 +21,10 @@ _REGISTERS = {1: 128, 2: 168, 3: 128}
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.devices: set[torch.device] = set()
+        self.devices: set[int] = set()
 
 
 _thread = _Thread()
-
-
-def _bind_context(where: torch.device) -> None:
-    """The driver only makes descriptors on a thread with a current context, which a thread's first kernel binds."""
-    if where not in _thread.devices:
-        torch.zeros(1, device=where)
-        _thread.devices.add(where)
 
 
 class HopperLaunch(Launch):
@@ -63,11 +56,13 @@ class HopperLaunch(Launch):
 
     def __call__(self, *tensors: Any, factors: tuple[Any, Any] = (None, None)) -> None:
         a, w, *rest = tensors
-        _bind_context(a.device)
         super().__call__(*((w, a) if self._swap else (a, w)), rest[-2] if self._staged else None, *factors, *rest)
 
     def _describe(self, position: int, tensor: Tensor) -> Any:
         """A descriptor. After the first, its checks are skipped: they cost more than the launch."""
+        if self.index not in _thread.devices:  # the driver needs a current context, which a thread's first kernel binds
+            tensor.new_zeros(1, dtype=torch.int32)
+            _thread.devices.add(self.index)
         if position in self._fields:
             made = object.__new__(TensorDescriptor)
             made.__dict__.update(self._fields[position], base=tensor)
@@ -83,6 +78,12 @@ class HopperLaunch(Launch):
 
     def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
         return self._described(tensors) + addresses[5:]
+
+    def spelt(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[str], dict[str, Any]]:
+        x, y = (1, 0) if self._swap else (0, 1)
+        out = f"describe(2, t{len(tensors) - 2})" if self._staged else "None"
+        described = [f"describe(0, t{x})", f"describe(1, t{y})", out, "None", "None"]
+        return described + super().spelt(tensors)[0][2:], {"describe": self._describe}
 
     def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
         plain = super().operands(tensors)
