@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import onepass
-from onepass.bench import conversions, run
+from onepass.bench import conversions, plots, run
 from onepass.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -68,9 +68,18 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
 
 def test_the_report(tmp_path):
     assert command("bench", "radius_graph", "--quick", "--cpu", "--report", tmp_path / "made")[0] == 0
-    time = json.loads((tmp_path / "made/results.json").read_text())["results"][0]["microseconds"]["onepass"]
-    assert f"| {time:.1f} |" in (tmp_path / "made/report.md").read_text("utf-8")
-    assert all((tmp_path / "made" / name).read_bytes().startswith(b"\x89PNG") for name in ("peers.png", "floor.png"))
+    times = json.loads((tmp_path / "made/results.json").read_text())["results"][0]["microseconds"]
+    page = (tmp_path / "made/report.md").read_text("utf-8")
+    assert "## Other point ops\n\n| Work | Shape | µs | cKDTree |" in page and f"| {times['onepass']:.1f} |" in page
+    pictures = re.findall(r"!\[.*\]\((.*)\)", page)
+    assert len(pictures) == 3 and all((tmp_path / "made" / name).read_bytes()[1:4] == b"PNG" for name in pictures)
+
+
+def test_the_headline_plot_shows_the_fastest_peer_and_no_yardstick():
+    times = {"onepass": 2.0, "floor": 1.0, "no epilogue": 1.5, "eager": 9.0, "compiled": 6.0}
+    results = [run.Result("w", "s", 0, 0, times, op="gemm"), run.Result("w", "wrong", 1, 0, op="gemm")]
+    drawn = {name: figure.axes[0].collections[0].get_offsets() for name, figure in plots.figures(results).items()}
+    assert drawn["fastest.png"].tolist() == [[3, 0]] and drawn["floor.png"].tolist() == [[0.5, 0]]
 
 
 @pytest.mark.parametrize("factor", [1.02, float("nan")])

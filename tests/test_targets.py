@@ -152,7 +152,9 @@ def _products(gpu, built, largest_only):
         problem, picked = problem_of(kind), {}
         if largest_only and kind not in ("fp8", "int8 codes", "blocks", "gated", "weight only"):
             continue
-        if kind in ("int8 codes", "hidden", "weight only, wide") and gpu.sm != 90:  # they are there for main loops of Hopper's
+        if (
+            kind in ("int8 codes", "hidden", "weight only, wide") and gpu.sm != 90
+        ):  # they are there for main loops of Hopper's
             continue
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):

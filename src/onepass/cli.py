@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from enum import StrEnum
 from importlib import import_module
 from importlib.util import find_spec
@@ -84,16 +85,16 @@ def bench(
     if folder is not None and find_spec("matplotlib") is None:
         raise typer.BadParameter("it needs matplotlib, which onepass[examples] has", param_hint="--report")
 
-    cases = [case for name in names for case in (gemm.sweep if sweep else run.OPS[name])(device, quick)]
+    cases = [(name, case) for name in names for case in (gemm.sweep if sweep else run.OPS[name])(device, quick)]
     console, results = Console(highlight=False), []
     console.print(", ".join(f"{name} {value}" for name, value in report.machine(device).items()), markup=False)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     # Redrawing on a timer would take the GIL in the middle of measurements.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
         task = progress.add_task("", total=len(cases))
-        for done, case in enumerate(cases):
+        for done, (name, case) in enumerate(cases):
             progress.update(task, description=f"{case.work}, {case.shape}", completed=done, refresh=True)
-            results.append(run.measure(case, device, rounds=5 if quick else 15))
+            results.append(replace(run.measure(case, device, rounds=5 if quick else 15), op=name))
             if json is not None:
                 report.save(json, device, results)
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 Timed = Callable[[], Any]
 FP8_ERROR = 0.03  # 3 bits leave 0.027 on normal values
+# Candidates that are no alternative to onepass: the floor, and our own kernels on related work.
+YARDSTICKS = {"floor", "no epilogue", "no adapter", "FP8", "onepass compiled", "forward", "even"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Race:
     error: Callable[[], float]
     tolerance: float
     peers: dict[str, Callable[[], Timed | None]] = field(default_factory=dict)  # None: not installed
+    least: float = 0  # µs that the arithmetic alone must take. The floor is no less.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Benchmarks of the product."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,7 +13,18 @@ from torch import Tensor
 
 import onepass
 from onepass import Quantized
-from onepass.bench.case import Case, Race, Timed, bound, compiled, installed, label, one_rounding, relative_error
+from onepass.bench.case import (
+    Case,
+    Race,
+    Timed,
+    bound,
+    compiled,
+    copying,
+    installed,
+    label,
+    one_rounding,
+    relative_error,
+)
 from onepass.gemm import plan as planner
 from onepass.runtime import device as devices
 
@@ -24,6 +36,7 @@ SHAPES: list[Shape] = [
     (4608, 12288, 3072), (4608, 3072, 12288), (16384, 3072, 768), (16, 4096, 4096), (1, 14336, 4096),
 ]  # fmt: skip
 _CPU_SHAPES: list[Shape] = [(512, 1024, 1024), (1, 4096, 4096)]
+_HOPPER_TERMS = 4096  # 8-bit multiply-adds in a cycle of one multiprocessor
 _COLD_BYTES = 200 << 20  # four times the H100's L2 cache
 
 
@@ -39,7 +52,15 @@ def _error(result: Any, a: Quantized | Tensor, w: Quantized, after: Callable[[Te
     return relative_error([got[::step]], [after(x[::step] @ onepass.dequantize(w, torch.float64).T)])
 
 
-def _product(shape: Shape, dtype: torch.dtype, per: str, device: torch.device) -> Race:
+def _at_peak(shape: Shape, device: torch.device) -> float:
+    """µs for an 8-bit product at the GPU's highest clock, or 0 where the rate of its matrix units is not known."""
+    if device.type != "cuda" or devices.facts(device.index or 0).sm != 90:
+        return 0
+    gpu = torch.cuda.get_device_properties(device)
+    return math.prod(shape) / (_HOPPER_TERMS * gpu.multi_processor_count * gpu.clock_rate / 1e3)
+
+
+def product(shape: Shape, dtype: torch.dtype, per: str, device: torch.device) -> Race:
     M, N, K = shape
     x, weight = _random(M, K, device), _random(N, K, device)
     a, w = onepass.quantize(x, dtype, per), onepass.quantize(weight, dtype, per)
@@ -54,12 +75,14 @@ def _product(shape: Shape, dtype: torch.dtype, per: str, device: torch.device) -
 
     operands = a.codes, w.codes, a.scale, w_scale
     peers: dict[str, Any] = {"bf16": lambda: bound(F.linear, x, weight)}
+    if least := _at_peak(shape, device):
+        peers["floor"] = lambda: copying((M + N) * K + 2 * M * N, device)
     if dtype == FP8 or M > 16 or device.type == "cpu":  # _int_mm refuses fewer rows
         peers |= {"eager": lambda: bound(eager, *operands), "compiled": lambda: bound(compiled(eager), *operands)}
     if dtype == INT8 and M > 16 and device.type == "cuda":
         peers["_int_mm"] = lambda: bound(torch._int_mm, a.codes, w.codes.T)
     ours = partial(onepass.scaled_linear, a, w)
-    return Race(ours, lambda: _error(ours(), a, w), one_rounding(BF16), peers)
+    return Race(ours, lambda: _error(ours(), a, w), one_rounding(BF16), peers, least)
 
 
 def _with_quantising(shape: Shape, device: torch.device) -> Race:
@@ -119,7 +142,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     kinds = [(FP8, "tensor"), (FP8, "row"), (INT8, "row")]
     for dtype, per in kinds[1:] if quick or device.type == "cpu" else kinds:
         for shape in [shapes[4 * (device.type == "cuda")]] if quick else shapes:
-            yield Case(f"scaled_linear, per {per}", label(shape, dtype), partial(_product, shape, dtype, per, device))
+            yield Case(f"scaled_linear, per {per}", label(shape, dtype), partial(product, shape, dtype, per, device))
     if quick or device.type == "cpu":
         return
     for shape in SHAPES[4], SHAPES[6]:

@@ -68,7 +68,7 @@ def mlp(device: torch.device, quick: bool) -> Iterator[Case]:
             yield Case("QuantMLP", label(shape, dtype), partial(_mlp, *shape, dtype, device))
 
 
-def _linear(M: int, N: int, K: int, dtype: torch.dtype, rank: int, device: torch.device) -> Race:
+def linear_race(M: int, N: int, K: int, dtype: torch.dtype, rank: int, device: torch.device) -> Race:
     plain, x = _frozen(nn.Linear(K, N, device=device), device), torch.randn(M, K, device=device, dtype=BF16)
     layer, weight = QuantLinear(plain, dtype), plain.weight.double()
     peers: dict[str, Any] = {"bf16": lambda: partial(plain, x)}
@@ -94,8 +94,8 @@ def linear(device: torch.device, quick: bool) -> Iterator[Case]:
     large = [(4608, 3072, 3072), (4096, 4096, 4096), (4608, 12288, 3072), (4608, 3072, 12288), (8192, 8192, 8192)]
     shapes = (large if device.type == "cuda" else [(256, 768, 768)])[: 1 if quick else None]
     for shape in shapes:
-        yield Case("QuantLinear", label(shape, INT8), partial(_linear, *shape, INT8, 0, device))
+        yield Case("QuantLinear", label(shape, INT8), partial(linear_race, *shape, INT8, 0, device))
     for dtype in FP8, INT8:
         yield Case(
-            "QuantLinear, rank-32 LoRA", label(shapes[0], dtype), partial(_linear, *shapes[0], dtype, 32, device)
+            "QuantLinear, rank-32 LoRA", label(shapes[0], dtype), partial(linear_race, *shapes[0], dtype, 32, device)
         )

@@ -107,7 +107,7 @@ class _FilledCache:
         return self.keys.index_copy_(2, self.place, k), self.values.index_copy_(2, self.place, v)
 
 
-def _decode(full: bool) -> Built:
+def decode(full: bool) -> Built:
     model, context = _llama_model(full), _CONTEXT if full else 16
     name = "cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values"
     caches = [{name: _FilledCache(model.config.num_key_value_heads, context)} for _ in model.layers]
@@ -123,7 +123,7 @@ def _compiled(model: nn.Module) -> nn.Module:
     return model
 
 
-def _race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.device, compiling: bool) -> Race:
+def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.device, compiling: bool) -> Race:
     with device:
         model, ready = build(device.type == "cuda")
     ours = deepcopy(model)
@@ -157,7 +157,7 @@ _MODELS = [
     ("ViT-H, 8 layers, batch 64", "transformers", _vit),
     ("Flux, 2 + 2 blocks, 4608 tokens", "diffusers", _flux),
     ("Llama-8B, 4 layers, 4096 tokens", "transformers", _llama),
-    ("Llama-8B, 4 layers, 1 token", "transformers", _decode),
+    ("Llama-8B, 4 layers, 1 token", "transformers", decode),
 ]
 
 
@@ -166,6 +166,6 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     gpu = device.type == "cuda"
     for title, library, build in _MODELS:
         for dtype in _TOLERANCES if find_spec(library) else ():
-            shape = f"{title if gpu else 'a tiny ' + build.__name__[1:]}, {name_of(dtype)}"
+            shape = f"{title if gpu else 'a tiny ' + build.__name__.lstrip('_')}, {name_of(dtype)}"
             compiling = gpu and not quick and dtype != torch.int8
-            yield Case("quantize_model", shape, partial(_race, build, dtype, device, compiling))
+            yield Case("quantize_model", shape, partial(race, build, dtype, device, compiling))

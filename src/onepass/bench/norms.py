@@ -34,7 +34,7 @@ def _rounded_sum(x: Tensor, residual: Tensor, dtype: torch.dtype) -> Tensor:
     return total + (total.to(dtype) - total).detach()
 
 
-def _race(name: str, mode: str, M: int, N: int, dtype: torch.dtype, device: torch.device) -> Race:
+def race(name: str, mode: str, M: int, N: int, dtype: torch.dtype, device: torch.device) -> Race:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
 
@@ -81,14 +81,7 @@ def cases(name: str, device: torch.device, quick: bool) -> Iterator[Case]:
     for mode in ["forward", "backward"] if gpu else ["both"]:
         for M, N, dtype in shapes:
             yield Case(
-                f"{name} {passes.MODES[mode]}", label((M, N), dtype), partial(_race, name, mode, M, N, dtype, device)
+                f"{name} {passes.MODES[mode]}", label((M, N), dtype), partial(race, name, mode, M, N, dtype, device)
             )
     for M, N, dtype in shapes[: 2 * (plain and gpu and not quick)]:
-        yield Case(f"{name} to FP8", label((M, N), dtype), partial(_race, name, "codes", M, N, dtype, device))
-
-
-def host_time(device: torch.device, quick: bool) -> Iterator[Case]:
-    for name in ["layer_norm"] if quick else ["layer_norm", "rms_norm"]:
-        for mode in ["forward"] if quick else ["forward", "both"]:
-            work, build = f"host time, {name} {passes.MODES[mode]}", partial(_race, name, mode, 8, 768, BF16, device)
-            yield Case(work, label((8, 768), BF16), build, host=True)
+        yield Case(f"{name} to FP8", label((M, N), dtype), partial(race, name, "codes", M, N, dtype, device))

@@ -8,33 +8,35 @@ from functools import cache, partial
 import torch
 import torch._functorch.config
 
-from onepass.bench import activations, conversions, gemm, layers, models, neighbors, norms, points, timing
+from onepass.bench import activations, conversions, gemm, host, layers, models, neighbors, norms, points, timing
 from onepass.bench.case import Case, Timed
 
-OPS: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
-    **{
+Cases = Callable[[torch.device, bool], Iterator[Case]]
+SECTIONS: dict[str, dict[str, Cases]] = {
+    "Norms": {
         name: partial(norms.cases, name)
         for name in ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "ada_layer_norm")
     },
-    **{name: partial(activations.cases, name) for name in ("gelu_tanh", "gelu", "geglu", "swiglu")},
-    "quantize": conversions.quantize,
-    "dequantize": conversions.dequantize,
-    "gemm": gemm.cases,
-    "QuantLinear": layers.linear,
-    "QuantMLP": layers.mlp,
-    "quantize_model": models.cases,
-    "ball_pool": points.cases,
-    "ball_query": neighbors.ball_query,
-    "radius_graph": neighbors.radius_graph,
-    "knn": neighbors.knn,
-    "farthest_points": neighbors.farthest_points,
-    "voxel_downsample": neighbors.voxel_downsample,
-    "interpolate": neighbors.interpolate,
-    "gather_neighbors": partial(neighbors.indexed, "gather_neighbors"),
-    "pool_neighbors": partial(neighbors.indexed, "pool_neighbors"),
-    "SetAbstraction": points.set_abstraction,
-    "host": norms.host_time,
+    "Activations": {name: partial(activations.cases, name) for name in ("gelu_tanh", "gelu", "geglu", "swiglu")},
+    "Conversions": {"quantize": conversions.quantize, "dequantize": conversions.dequantize},
+    "Products": {"gemm": gemm.cases},
+    "8-bit layers": {"QuantLinear": layers.linear, "QuantMLP": layers.mlp},
+    "Whole models": {"quantize_model": models.cases},
+    "Ball pooling": {"ball_pool": points.cases},
+    "Other point ops": {
+        "ball_query": neighbors.ball_query,
+        "radius_graph": neighbors.radius_graph,
+        "knn": neighbors.knn,
+        "farthest_points": neighbors.farthest_points,
+        "voxel_downsample": neighbors.voxel_downsample,
+        "interpolate": neighbors.interpolate,
+        "gather_neighbors": partial(neighbors.indexed, "gather_neighbors"),
+        "pool_neighbors": partial(neighbors.indexed, "pool_neighbors"),
+        "SetAbstraction": points.set_abstraction,
+    },
+    "Host time": {"host": host.cases},
 }
+OPS = {name: cases for section in SECTIONS.values() for name, cases in section.items()}
 ALIASES = {"scaled_linear": "gemm"}
 
 
@@ -47,6 +49,7 @@ class Result:
     microseconds: dict[str, float] = field(default_factory=dict)  # "onepass" and each peer; none for a wrong result
     skipped: dict[str, str] = field(default_factory=dict)  # peers that could not run, and why
     peak_bytes: dict[str, int] = field(default_factory=dict)  # beyond the inputs, where the case asks for it
+    op: str = ""  # its name in OPS
 
     @property
     def right(self) -> bool:
@@ -76,10 +79,12 @@ def measure(case: Case, device: torch.device, rounds: int) -> Result:
         if case.memory and device.type == "cuda":
             result.peak_bytes = {name: _peak_bytes(run) for name, run in candidates.items()}
         if case.host:
-            result.microseconds = timing.host_microseconds(candidates, rounds, 200)
+            result.microseconds = timing.queueing_microseconds(candidates, rounds)
         else:
             timer = timing.gpu_microseconds if device.type == "cuda" else timing.cpu_microseconds
             result.microseconds = timer(candidates, rounds)
+        if "floor" in candidates:
+            result.microseconds["floor"] = max(result.microseconds["floor"], race.least)
     torch.cuda.empty_cache()
     return result
 

@@ -57,10 +57,19 @@ def host_microseconds(candidates: Mapping[str, Timed], rounds: int, calls: int =
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
+def _in_short_turns(candidates: Mapping[str, Timed], rounds: int, calls: int, microseconds: int) -> dict[str, float]:
+    quickest = min(host_microseconds(candidates, 1).values())
+    return host_microseconds(candidates, rounds, max(1, min(calls, int(microseconds / quickest))))
+
+
 def cpu_microseconds(candidates: Mapping[str, Timed], rounds: int) -> dict[str, float]:
     """Short calls are repeated within a turn, as they are on a GPU."""
-    quickest = min(host_microseconds(candidates, 1).values())
-    return host_microseconds(candidates, rounds, max(1, min(_CALLS, int(_GRAPH_MICROSECONDS / quickest))))
+    return _in_short_turns(candidates, rounds, _CALLS, _GRAPH_MICROSECONDS)
+
+
+def queueing_microseconds(candidates: Mapping[str, Timed], rounds: int) -> dict[str, float]:
+    """Turns are longer, as the first calls after a wait for the device are slow."""
+    return _in_short_turns(candidates, rounds, 10 * _CALLS, 10 * _GRAPH_MICROSECONDS)
 
 
 def _in_turn(names: list[str], turn: int) -> list[str]:
