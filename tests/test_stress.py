@@ -6,6 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import test_gemm
+import test_norm_kin
 import test_point_search
 import test_points
 import torch
@@ -60,6 +61,28 @@ def test_norms(on, rng):
     oracles.assert_rounded_once(ours[1], (wide(grad) * normed).sum(0), size=np.abs(wide(grad) * normed).sum(0).max())
 
 
+def test_norms_with_residuals_gates_and_modulation(on, rng):
+    dtype, name = rng.choice(FLOATS[:3]), rng.choice(["add_layer_norm", "add_rms_norm", "ada_layer_norm"])
+    shape = B, T, N = (
+        size(rng, 3),
+        size(rng, 2 if on.interpreted else 70),
+        8 + size(rng, 90 if on.interpreted else 12000),
+    )
+    shared = rng.choice([(B, N), (B, 1, N), shape]), dtype
+    if name == "ada_layer_norm":
+        test_norm_kin.check(on, name, shape, dtype, 1.0, weight=shared, bias=shared)
+    else:
+        residual = shape, rng.choice([dtype, torch.float32])
+        test_norm_kin.check(on, name, shape, dtype, residual=residual, weight=([N], dtype), gate=shared)
+
+
+def test_gated_activations_as_codes(on, rng):
+    name, codes, values = rng.choice(["geglu", "swiglu"]), rng.choice(CODES), rows(rng, on, rng.choice(FLOATS[:3]))
+    gate, up = (laid_out(rng, on, each) for each in (torch.randn(values.shape).to(values.dtype), values))
+    true = oracles.ACTIVATIONS[name](np.concatenate([wide(gate), wide(up)], -1))
+    oracles.assert_row_codes(getattr(onepass, name)(gate, up, quantize_to=codes), true, codes)
+
+
 def test_activations(on, rng):
     name, dtype = rng.choice(["gelu", "gelu_tanh"]), rng.choice(FLOATS)
     x = laid_out(rng, on, rows(rng, on, dtype)).requires_grad_()
@@ -74,6 +97,8 @@ def test_codes(on, rng):
     got, (codes, scale) = onepass.quantize(laid_out(rng, on, values), dtype, per), oracles.quantize(values, dtype, per)
     np.testing.assert_array_equal(got.scale.cpu().flatten(), scale)
     np.testing.assert_array_equal(oracles.bits(got.codes), codes.ravel())
+    got.codes = laid_out(rng, on, got.codes)
+    oracles.assert_rounded_once(onepass.dequantize(got, torch.float64), oracles.values_of(got), 0)
 
 
 def test_products(on, rng):
@@ -85,6 +110,25 @@ def test_products(on, rng):
     a.codes, residual = laid_out(rng, on, a.codes), laid_out(rng, on, torch.randn(M, N))
     options = rng.choice([{}, {"activation": "gelu", "quantize_to": dtype}, {"residual": residual}])
     test_gemm.check(a, w, on.randn(N), **options)
+
+
+def test_16_bit_inputs_by_8_bit_weights_again_and_again(on, rng):
+    """From the third call of a kind, the launch is written out for it."""
+    M, N, K = (size(rng, 20 if on.interpreted else most) for most in (5000, 2000, 500))
+    dtype, codes, per = rng.choice(FLOATS[1:3]), rng.choice(CODES), rng.choice(["tensor", "row", "row", (1, 128)])
+    N, K, activation = N + -N % rng.choice([1, 8]), K + -K % rng.choice([1, 16]), rng.choice([None, "silu"])
+    for _ in range(4 if on.device == "cuda" else 1):
+        a, w = test_gemm.operand(on, M, K, dtype=dtype), test_gemm.operand(on, N, K, dtype=codes, per=per)
+        test_gemm.check(a, w, on.randn(N), activation=activation)
+
+
+def test_lists(on, rng):
+    B, P, Q, k, C = (size(rng, 3 if on.interpreted else most) for most in (4, 3000, 200, 40, 300))
+    features, indices = torch.randn(B, P, C).to(rng.choice(FLOATS)), torch.randint(-1, P, (B, Q, k))
+    given, there = (laid_out(rng, on, features), laid_out(rng, on, indices)), (indices >= 0).numpy()[..., None]
+    true = np.where(there, wide(features)[np.arange(B)[:, None, None], indices], 0)
+    np.testing.assert_array_equal(wide(onepass.gather_neighbors(*given)), true)
+    oracles.assert_rounded_once(onepass.pool_neighbors(*given, "mean"), true.sum(2) / there.sum(2).clip(1), size=4)
 
 
 def test_clouds(on, rng):
