@@ -301,3 +301,11 @@ def test_an_index_is_built_once_and_notices_moved_points(on_kernels):
     points += 1
     with pytest.raises(RuntimeError, match="build a new one"):
         onepass.ball_pool(index, points, features, 1)
+
+
+def test_an_index_of_points_whose_changes_cannot_be_seen_keeps_them_as_they_were(on):
+    with torch.inference_mode():
+        points = on([[0.0, 0, 0], [1, 0, 0]])
+        index, queries = onepass.PointIndex(points, 0.5), points.clone()
+        points += 5
+        assert onepass.ball_query(index, queries, 0.5, 1).tolist() == [[0], [1]]

@@ -30,6 +30,8 @@ class PointIndex:
         if shards.is_sharded(points):
             raise TypeError("points must be a plain tensor, got a DTensor: index its to_local(), or use no index")
         self._bounds = clouds.bounds_of("point", self.points, point_lengths, point_offsets)
+        if not torch.compiler.is_compiling() and self.points.is_inference():  # writes to these leave no trace
+            self.points = self.points.clone()
         self._grid = NONE
         if torch.compiler.is_compiling() or operators.point_grid.binder(self.points.device) is not None:
             self._grid = operators.point_grid(self.points.detach(), self._bounds, self.radius * self.radius)
