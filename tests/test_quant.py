@@ -149,13 +149,24 @@ def test_results_do_not_require_gradients(on):
         assert not (q.codes.requires_grad or q.scale.requires_grad or onepass.dequantize(q).requires_grad)
 
 
+@pytest.mark.parametrize("dtype", CODES)
 @pytest.mark.parametrize("per", PERS, ids=str)
-def test_quantized_survives_pytrees_pickles_and_copies(per):
-    q, file = onepass.quantize(torch.randn(3, 200, dtype=torch.float16), torch.int8, per), io.BytesIO()
-    torch.save(q, file)
+def test_quantized_survives_pytrees_pickles_and_copies(per, dtype):
+    q, file = onepass.quantize(torch.randn(3, 200, dtype=torch.float16), dtype, per), io.BytesIO()
+    torch.save([q, q.codes], file)
     leaves, spec = _pytree.tree_flatten(q)
     rebuilt = _pytree.tree_unflatten(leaves, _pytree.treespec_loads(_pytree.treespec_dumps(spec)))
     assert not isinstance(q, tuple) and b"onepass.quant" not in pickle.dumps(q)
-    for other in rebuilt, copy.deepcopy(q), torch.load(io.BytesIO(file.getvalue()), weights_only=True):
-        assert (other.per, other.dtype) == (per, torch.float16)
+    loaded, codes = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for other in rebuilt, copy.deepcopy(q), loaded, pickle.loads(pickle.dumps(q)):
+        assert vars(other).keys() == vars(q).keys() and (other.per, other.dtype) == (per, torch.float16)
+        assert same_bits(other.codes, codes)
         assert same_bits(onepass.dequantize(other), onepass.dequantize(q))
+
+
+def test_a_quantized_that_was_saved_as_its_bare_fields_loads(monkeypatch):
+    q, file = onepass.quantize(torch.randn(3, 8)), io.BytesIO()
+    with monkeypatch.context() as patch:
+        patch.delattr(onepass.Quantized, "__getstate__")
+        torch.save(q, file)
+    assert same_bits(torch.load(io.BytesIO(file.getvalue()), weights_only=True).codes, q.codes)

@@ -45,6 +45,17 @@ class Quantized:
     def device(self) -> torch.device:
         return self.codes.device
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`pickle` cannot read FP8 tensors back, so such codes travel as bytes."""
+        if getattr(self.codes, "dtype", None) not in (torch.float8_e4m3fn, torch.float8_e5m2):
+            return vars(self)
+        return {**vars(self), "codes": self.codes.view(torch.uint8), "code_type": self.codes.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "code_type" in state:
+            self.codes = self.codes.view(vars(self).pop("code_type"))
+
     def __repr__(self) -> str:
         rest = f"dtype={self.dtype}" + f", rotation={self.rotation}" * bool(self.rotation)
         return f"Quantized({self.codes.dtype}, shape={tuple(self.shape)}, per={self.per!r}, {rest})"
