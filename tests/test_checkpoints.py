@@ -200,6 +200,17 @@ def test_a_failed_save_keeps_the_old_file_and_a_good_one_has_usual_permissions(p
     assert path.stat().st_mode == usual.stat().st_mode
 
 
+def test_a_path_that_ends_in_a_slash_is_a_folder(tmp_path):
+    onepass.save_quantized(converted(), f"{tmp_path}/new/")
+    assert os.listdir(tmp_path / "new") == ["quantized.safetensors"]
+
+
+def test_a_file_from_torch_save_is_called_that(path):
+    torch.save(converted().state_dict(), path)
+    with pytest.raises(ValueError, match="must be safetensors .* such as torch.save"):
+        onepass.load_quantized(network(), path)
+
+
 def test_what_cannot_be_saved_is_refused(path):
     adapted, broken = converted(), converted()
     onepass.lora.add(adapted)

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import onepass
-from onepass.bench import conversions, plots, run
+from onepass.bench import conversions, models, plots, run
 from onepass.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -111,6 +111,16 @@ def test_the_sweep_shows_every_candidate():
 def test_bench_refuses_bad_arguments(args, message):
     code, output = command("bench", *args)
     assert code == 2 and message in output
+
+
+def test_bench_says_what_whole_models_need(monkeypatch):
+    monkeypatch.setattr(models, "find_spec", lambda name: None)
+    code, output = command("bench", "quantize_model")
+    assert code == 2 and "needs onepass[models]" in output
+
+
+def test_the_version():
+    assert command("--version") == (0, f"onepass {onepass.__version__}\n")
 
 
 @pytest.mark.slow

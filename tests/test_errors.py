@@ -8,7 +8,7 @@ from torch import ones, tensor
 
 import onepass
 from onepass import Quantized, ball_pool, dequantize, farthest_points, layer_norm, quantize, scaled_linear
-from onepass.integrations import torch_cluster
+from onepass.integrations import pointnet2_ops, torch_cluster
 from onepass.norm import solve
 
 X, CLOUD, BUFFER = ones(2, 4), ones(1, 5, 3), ones(9)
@@ -62,7 +62,7 @@ BAD = [
     (lambda: solve(X.half(), ones(4), ones(4), X, 2, 4, 0.0), TypeError, "input must have dtype float32"),
     (lambda: solve(0, ones(4), ones(4), X, 2, 4, 0.0), ValueError, "input must be the address .* got 0"),
     (lambda: solve(X, 1.5, ones(4), X, 2, 4, 0.0), TypeError, "gamma must be a float32 tensor or an address"),
-    (lambda: solve(X, ones(4), ones(4), X, -2, 4, 0.0), ValueError, "M must be from 0"),
+    (lambda: solve(X, ones(4), ones(4), X, -2, 4, 0.0), ValueError, "M must be at least 0, got -2"),
     (lambda: solve(X, ones(4), ones(4), X, 2, 4.0, 0.0), TypeError, "N must be an int, got float"),
     (lambda: solve(BUFFER[:8], ones(4), ones(4), BUFFER[1:], 2, 4, 0.0), ValueError, "overlaps"),
     (lambda: onepass.gelu_tanh(X.int()), TypeError, "input must have dtype"),
@@ -155,6 +155,21 @@ BAD = [
     (lambda: torch_cluster.fps(X[:, :3], ratio=1.5), ValueError, "ratio must be from 0 to 1"),
     (lambda: onepass.nn.BallPool(-0.1), ValueError, "radius must be zero or positive"),
     (lambda: onepass.backend("cuda"), ValueError, "name must be one of 'triton', 'numba', 'reference', got 'cuda'"),
+    (lambda: onepass.explain(X), TypeError, "op must be a callable .* got a tensor$"),
+    (lambda: dequantize(TURNED, X), TypeError, "dtype must be float32 or .*, got a tensor$"),
+    (lambda: from_quantized(q(3, 4))(X.to("meta")), ValueError, "input must be on the device of the layer, cpu"),
+    (lambda: from_quantized(q(3, 4))(q(2, 4, dtype=INT8)), TypeError, "input must have FP8 codes, .* got torch.int8"),
+    (lambda: from_quantized(TURNED)(q(2, 4)), ValueError, "input must have the rotation of the layer, 4, got None"),
+    (lambda: onepass.nn.SetAbstraction(0, 8, 1, 2)(CLOUD[..., :2]), ValueError, "points must .* 3 axes, got 2"),
+    (lambda: onepass.nn.SetAbstraction(3, 8, 1, 2)(CLOUD, CLOUD.double()), TypeError, "features .* module's dtype"),
+    (lambda: onepass.nn.FeaturePropagation(3, 0, 8)(CLOUD, CLOUD, CLOUD.half()), TypeError, "the module's dtype"),
+    (lambda: onepass.nn.SetAbstraction(3, [8, -1], 1), ValueError, "channels must be at least 1, got -1"),
+    (lambda: torch_cluster.knn_graph(CLOUD[0], 1024), ValueError, "k must be from 0 to 1023, got 1024"),
+    (lambda: torch_cluster.radius(CLOUD[0], CLOUD[0], -1), ValueError, "r must be zero or positive"),
+    (lambda: torch_cluster.knn(CLOUD[0], CLOUD[0].double(), 1), TypeError, "y must have dtype float32"),
+    (lambda: pointnet2_ops.ball_query(1, 2048, CLOUD, CLOUD), ValueError, "nsample must be from 0 to 1024, got 2048"),
+    (lambda: pointnet2_ops.three_nn(ones(2, 5, 3), CLOUD), ValueError, r"unknown must have shape \(1, 5, 3\)"),
+    (lambda: pointnet2_ops.gather_operation(CLOUD, tensor([[-1]])), ValueError, "idx must be from 0 to 2, got -1"),
     (lambda: onepass.explain("layer_norm"), TypeError, "op must be a callable"),
 ]
 

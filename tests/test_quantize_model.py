@@ -6,6 +6,7 @@ import importlib.util
 import pickle
 import subprocess
 import sys
+import warnings
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -534,3 +535,13 @@ def test_the_quality_example(tmp_path):
     assert done.returncode == 0, done.stderr
     fp8, int8 = (float(line.split()[-1].rstrip("%")) for line in done.stdout.splitlines()[-2:])
     assert abs(int8) < abs(fp8) < 10 and abs(int8) < 2
+
+
+def test_save_pretrained_warns_that_its_files_will_not_load(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2Model(transformers.GPT2Config(n_embd=16, n_head=1, n_layer=1, vocab_size=8))
+    onepass.quantize_model(model, INT8, min_features=16)
+    with warnings.catch_warnings(action="error"):
+        model.state_dict()
+    with pytest.warns(UserWarning, match="use onepass.save_quantized"):
+        model.save_pretrained(tmp_path)

@@ -40,6 +40,19 @@ def _devices() -> list[torch.device]:
     return found if other is None or other.type == "cuda" else [*found, other]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"onepass {onepass.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def info() -> None:
     """Print the devices, and which backend each op gets on them."""
@@ -86,6 +99,8 @@ def bench(
         raise typer.BadParameter("it needs matplotlib, which onepass[examples] has", param_hint="--report")
 
     cases = [(name, case) for name in names for case in (gemm.sweep if sweep else run.OPS[name])(device, quick)]
+    if not cases:
+        raise typer.BadParameter("quantize_model needs onepass[models] or diffusers", param_hint="OPS")
     console, results = Console(highlight=False), []
     console.print(", ".join(f"{name} {value}" for name, value in report.machine(device).items()), markup=False)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
@@ -104,6 +119,9 @@ def bench(
         console.print(table)
     if not sweep:
         console.print("Each ratio is the other's time over onepass's: above 1, onepass is faster.")
+        console.print("The floor is the hardware's limit, such as a copy of as many bytes. Errors are relative.")
+    if "quantize_model" in set(names) - {name for name, _ in cases}:
+        console.print("Whole models were not timed: they need onepass[models] or diffusers.", markup=False)
     for name, reason in {name: reason for result in results for name, reason in result.skipped.items()}.items():
         console.print(f"{name} could not run some cases: {reason}", markup=False)
     if not all(result.right for result in results):

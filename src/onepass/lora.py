@@ -92,8 +92,7 @@ def add(
     """
     model = unwrapped(model)
     _check_new(model, name)
-    if checks.count("rank", rank) == 0:
-        raise ValueError("rank must be at least 1, got 0")
+    rank = checks.count("rank", rank, least=1)
     scaling, layers = 1.0 if alpha is None else _finite("alpha", alpha) / rank, adapters.adaptable(model)
     chosen = [layer for layer in layers.values() if targets is None and isinstance(layer, QuantLinear)]
     ends = sorted({path.rpartition(".")[2] for path in layers})

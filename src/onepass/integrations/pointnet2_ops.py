@@ -8,8 +8,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from onepass.points import indexed, neighbors, operators, sampling
-from onepass.points.constants import MAX_POINTS
+from onepass.points import clouds, indexed, neighbors, operators, sampling
+from onepass.points.constants import MAX_NEIGHBOURS, MAX_POINTS
 from onepass.points.index import search
 from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
@@ -30,10 +30,18 @@ def _three(**tensors: Tensor) -> None:
             raise checks.ShapeError(f"{name} must have shape {wanted}, got {tuple(tensor.shape)}")
 
 
+def _pair(**tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """A cloud and its queries, checked under that library's names."""
+    _three(**tensors)
+    (name, other), (points, queries) = tensors, (clouds.coordinates(*each) for each in tensors.items())
+    checks.companion(other, queries, (points.dtype,), (len(points), queries.shape[1], points.shape[2]), name, points)
+    return points, queries
+
+
 def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
     """(B, npoint), from point 0 on. Other points within 0.032 of the origin are passed over; 0 fills what is left."""
     _three(xyz=xyz)
-    xyz = search(xyz.detach(), None, None, None).points
+    xyz = clouds.coordinates("xyz", xyz.detach())
     unused = xyz.square().sum(-1, keepdim=True) <= _NEAR_ORIGIN
     unused[:, :1] = False
     found = search(xyz.masked_fill(unused, torch.nan), None, None, None)
@@ -42,7 +50,7 @@ def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
 
 def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
     """(B, npoint, nsample): the first points strictly inside each ball, then its first again; 0 for an empty ball."""
-    _three(xyz=xyz, new_xyz=new_xyz)
+    (xyz, new_xyz), nsample = _pair(xyz=xyz, new_xyz=new_xyz), checks.count("nsample", nsample, MAX_NEIGHBOURS)
     single = ctypes.c_float(checks.non_negative("radius", radius)).value  # as that library takes it
     indices = neighbors.ball_query(xyz, new_xyz, single, nsample, select="first", inclusive=False)
     return torch.where(indices >= 0, indices, indices[..., :1].clamp(min=0)).int()
@@ -50,7 +58,7 @@ def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Ten
 
 def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """The distances, not squared, and the indices of the three known points nearest each unknown one."""
-    _three(unknown=unknown, known=known)
+    known, unknown = _pair(known=known, unknown=unknown)
     distances, indices = neighbors.knn(known.detach(), unknown.detach(), 3)
     return distances.sqrt(), indices.clamp(min=0).int()
 
@@ -58,7 +66,7 @@ def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """(B, C, npoint, nsample), for `idx` (B, npoint, nsample)."""
     _three(features=features)
-    indices = indexed.checked_indices(features.transpose(1, 2), idx).flatten(1)[:, None]
+    indices = indexed.checked_indices(features.transpose(1, 2), idx, name="idx", least=0).flatten(1)[:, None]
     # With channels first there are no rows to read whole, and PyTorch's gather is all there is to do.
     return features.gather(2, indices.expand(-1, features.shape[1], -1)).view(*features.shape[:2], *idx.shape[1:])
 
@@ -72,7 +80,7 @@ def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     """(B, C, n): the sum of the features at `idx` (B, n, 3) times `weight`, which gets no gradient."""
     _three(features=features, weight=weight)
     rows = features.transpose(1, 2)
-    indices = indexed.checked_indices(rows, idx)
+    indices = indexed.checked_indices(rows, idx, name="idx")
     checks.companion("weight", weight, checks.FLOATS, idx.shape, "features", features)
     weights = weight.detach().to(compute_type(features.dtype))
     return operators.pooled(rows, indices, None, weights, "sum").transpose(1, 2).contiguous()

@@ -23,6 +23,12 @@ def _points(name: str, value: Tensor) -> Tensor:
     return clouds.coordinates(name, torch.nn.functional.pad(value, (0, 1)) if value.shape[1] == 1 else value)
 
 
+def _pair(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x, y = _points("x", x), _points("y", y)
+    checks.companion("y", y, (x.dtype,), (len(y), x.shape[1]), "x", x)
+    return x, y
+
+
 def _offsets(batch_size: int | None, **batches: tuple[Tensor | None, Tensor]) -> list[Tensor | None]:
     """For each batch vector, which comes with its points."""
     given = {name: pair for name, pair in batches.items() if pair[0] is not None}
@@ -61,8 +67,8 @@ def radius(
     max_num_neighbors: int = 32, num_workers: int = 1, batch_size: int | None = None, ignore_same_index: bool = False,
 ) -> Tensor:  # fmt: skip
     """(2, E): rows of `y`, over the first rows of `x` that are strictly within `r` of them."""
-    x, y, most = _points("x", x), _points("y", y), checks.count("max_num_neighbors", max_num_neighbors)
-    ours, theirs = _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
+    (x, y), most = _pair(x, y), checks.count("max_num_neighbors", max_num_neighbors)
+    r, (ours, theirs) = checks.non_negative("r", r), _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
     if most < MAX_NEIGHBOURS:
         edges = _edges(
             neighbors.ball_query(
@@ -91,7 +97,7 @@ def knn(
     num_workers: int = 1, batch_size: int | None = None,
 ) -> Tensor:  # fmt: skip
     """(2, E): rows of `y`, over the k rows of `x` that are nearest them, in order."""
-    x, y = _points("x", x), _points("y", y)
+    x, y = _pair(x, y)
     ours, theirs = _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
     if cosine:  # between unit vectors, distance has the order of the angle
         x, y = x / x.norm(dim=1, keepdim=True), y / y.norm(dim=1, keepdim=True)
@@ -102,7 +108,8 @@ def knn_graph(
     x: Tensor, k: int, batch: Tensor | None = None, loop: bool = False, flow: str = "source_to_target",
     cosine: bool = False, num_workers: int = 1, batch_size: int | None = None,
 ) -> Tensor:  # fmt: skip
-    edges = knn(x, x, checks.count("k", k) + (not loop), batch, batch, cosine, num_workers, batch_size)
+    k = checks.count("k", k, MAX_NEIGHBOURS - (not loop))
+    edges = knn(x, x, k + (not loop), batch, batch, cosine, num_workers, batch_size)
     return _flowing(edges if loop else edges[:, edges[0] != edges[1]], flow)
 
 

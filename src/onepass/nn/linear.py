@@ -1,5 +1,7 @@
 """The 8-bit linear layer, and the low-rank adapters that ride on it."""
 
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -165,12 +167,22 @@ class QuantLinear(Module):
             else with_low_rank(self._encoded(input), self.weight, self.bias, low, up)
         )
 
-    def forward(self, input: Tensor | Quantized) -> Tensor:
-        """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
+    def _check(self, input: Any) -> None:
+        codes = member(self, "codes")
         if not isinstance(input, Quantized):
             checks.tensor("input", input)
+        elif (input.codes.dtype == torch.int8) != (codes.dtype == torch.int8):
+            wanted = "INT8" if codes.dtype == torch.int8 else "FP8"
+            raise checks.DtypeError(f"input must have {wanted} codes, as the layer has, got {input.codes.dtype}")
+        elif input.rotation != self.rotation:
+            raise ValueError(f"input must have the rotation of the layer, {self.rotation}, got {input.rotation}")
         if input.shape[-1:] != (self.in_features,):
             raise checks.ShapeError(f"input must have shape (..., {self.in_features}), got {tuple(input.shape)}")
+        checks.same_device("input", input, "the layer", codes)
+
+    def forward(self, input: Tensor | Quantized) -> Tensor:
+        """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
+        self._check(input)
         (low, up), bias = self._factors(input), member(self, "bias")
         if wants_grad(input if isinstance(input, Tensor) else None, bias, low, up):
             return _StraightThrough.apply(input, bias, low, up, self.codes, self.scale, self)
@@ -208,6 +220,11 @@ class QuantLinear(Module):
         self.codes = self.codes.view(self.__dict__.pop("_code_type"))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if _in_save_pretrained():
+            warnings.warn(
+                "from_pretrained cannot read what save_pretrained writes for 8-bit layers, and will give them random"
+                " weights: use onepass.save_quantized", stacklevel=1,
+            )  # fmt: skip
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.rotation:
             destination[prefix + "rotation"] = torch.tensor(self.rotation, device="cpu")
@@ -233,6 +250,12 @@ def result_type(input: Tensor | Quantized) -> torch.dtype:
     kind = input.device.type
     lowered = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if lowered else input.dtype
+
+
+def _in_save_pretrained() -> bool:
+    """transformers and diffusers have no hook for saving, and only ask for the state dict."""
+    savers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "save_pretrained")
+    return any(frame.f_globals["__name__"].startswith(("transformers.", "diffusers.")) for frame in savers)
 
 
 def _by_row(inputs: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onepass.nn.layers import GELUTanh, LayerNorm
+from onepass.nn.linear import result_type
 from onepass.points import clouds, operators
 from onepass.points.constants import MAX_NEIGHBOURS, MAX_POINTS
 from onepass.points.index import PointIndex, search
@@ -18,8 +19,8 @@ from onepass.runtime import checks
 
 
 def _widths(channels: Any) -> list[int]:
-    widths = [checks.count("channels", width) for width in (channels if isinstance(channels, Sequence) else [channels])]
-    if not widths or 0 in widths:
+    given = channels if isinstance(channels, Sequence) else [channels]
+    if not (widths := [checks.count("channels", width, least=1) for width in given]):
         raise ValueError(f"channels must be one or more positive widths, got {channels!r}")
     return widths
 
@@ -37,9 +38,12 @@ def _real(points: Tensor, lengths: Tensor | None) -> Tensor:
     return real[..., None]
 
 
-def _check_width(name: str, features: Any, points: Tensor, width: int) -> None:
+def _check_features(name: str, features: Any, points: Tensor, width: int, layer: Any) -> None:
+    """`layer` is the linear one that reads them."""
     if features is not None or width:
         checks.companion(name, features, checks.FLOATS, (*points.shape[:-1], width), "points", points)
+        if type(layer) is torch.nn.Linear and result_type(features) != result_type(layer.weight):
+            raise checks.DtypeError(f"{name} must have the module's dtype, {layer.weight.dtype}, got {features.dtype}")
 
 
 class SetAbstraction(torch.nn.Module):
@@ -83,7 +87,9 @@ class SetAbstraction(torch.nn.Module):
         """
         found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
         cloud, bounds = found.points, found.point_bounds
-        _check_width("features", features, cloud, self.in_channels)
+        if cloud.shape[-1] != (axes := self.position_weight.shape[0]):
+            raise checks.ShapeError(f"points must have the module's {axes} axes, got {cloud.shape[-1]}: see its `axes`")
+        _check_features("features", features, cloud, self.in_channels, self.linear)
         if queries is None:
             if self.count is None:
                 raise ValueError("queries must be a tensor when the module has no count, got None")
@@ -130,8 +136,9 @@ class FeaturePropagation(torch.nn.Module):
     ) -> Tensor:  # fmt: skip
         checks.tensor("queries", queries)
         found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
-        _check_width("features", features, found.points, self.in_channels)
-        _check_width("skip", skip, queries, self.skip_channels)
+        # Joining them promotes their types, so one of the two may be narrower than the module.
+        _check_features("features", features, found.points, self.in_channels, self.mlp[0] if skip is None else None)
+        _check_features("skip", skip, queries, self.skip_channels, None)
         joined = interpolate(
             points, queries, features, self.k, point_lengths=point_lengths, query_lengths=query_lengths,
             point_offsets=point_offsets, query_offsets=query_offsets,

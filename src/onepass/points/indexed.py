@@ -14,22 +14,22 @@ from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 
 
-def checked_indices(features: Any, indices: Any, flat: bool = False) -> Tensor:
+def checked_indices(features: Any, indices: Any, flat: bool = False, name: str = "indices", least: int = -1) -> Tensor:
     """As int64. Their values are checked too where that needs no sync."""
     checks.tensor("features", features)
     if features.dim() not in (2, 3):
         raise checks.ShapeError(f"features must have shape (B, P, C) or (P, C), got {tuple(features.shape)}")
     clouds.check_features(features, features)
-    checks.tensor("indices", indices, clouds.INTEGERS)
-    checks.same_device("indices", indices, "features", features)
+    checks.tensor(name, indices, clouds.INTEGERS)
+    checks.same_device(name, indices, "features", features)
     if flat and indices.dim() != 1:
-        raise checks.ShapeError(f"indices must have one dimension beside offsets, got shape {tuple(indices.shape)}")
+        raise checks.ShapeError(f"{name} must have one dimension beside offsets, got shape {tuple(indices.shape)}")
     if not flat and features.dim() == 3 and (indices.dim() < 2 or indices.shape[0] != features.shape[0]):
-        raise checks.ShapeError(f"indices must have shape ({features.shape[0]}, Q, ...), got {tuple(indices.shape)}")
+        raise checks.ShapeError(f"{name} must have shape ({features.shape[0]}, Q, ...), got {tuple(indices.shape)}")
     if clouds.readable(indices) and indices.numel():
-        low, high = map(int, torch.aminmax(indices))
-        if low < -1 or high >= features.shape[-2]:
-            raise ValueError(f"indices must be from -1 to {features.shape[-2] - 1}, got {low if low < -1 else high}")
+        (low, high), last = map(int, torch.aminmax(indices)), features.shape[-2] - 1
+        if low < least or high > last:
+            raise ValueError(f"{name} must be from {least} to {last}, got {low if low < least else high}")
     return indices.long()
 
 

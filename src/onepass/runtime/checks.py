@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_ANY = 2**62
 
 
 class ShapeError(ValueError, RuntimeError):
@@ -21,13 +22,17 @@ def alike(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return (dtype,) if dtype == torch.float64 else (torch.float32, torch.bfloat16, torch.float16)
 
 
+def shown(value: Any) -> str:
+    return "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+
+
 def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
     return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 
 
 def dtype(name: str, value: Any, allowed: tuple[torch.dtype, ...]) -> None:
-    if value not in allowed:
-        raise DtypeError(f"{name} must be {_listed(allowed)}, got {value!r}")
+    if not isinstance(value, torch.dtype) or value not in allowed:
+        raise DtypeError(f"{name} must be {_listed(allowed)}, got {shown(value)}")
 
 
 def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
@@ -54,11 +59,12 @@ def companion(
     same_device(name, value, main_name, main)
 
 
-def count(name: str, value: Any, most: int = 2**62) -> int:
+def count(name: str, value: Any, most: int = _ANY, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not 0 <= int(value) <= most:
-        raise ValueError(f"{name} must be from 0 to {most}, got {value}")
+    if not least <= int(value) <= most:
+        wanted = f"at least {least}" if most == _ANY and int(value) < least else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {wanted}, got {value}")
     return int(value)
 
 

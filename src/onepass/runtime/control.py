@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from onepass.runtime.checks import shown
+
 BACKENDS = ("triton", "numba", "reference")
 
 
@@ -86,7 +88,7 @@ def explain(op: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanat
     `op` may be any callable: an onepass function, a module, or a function that also runs a backward pass.
     """
     if not callable(op):
-        raise TypeError(f"op must be a callable such as onepass.layer_norm, got {op!r}")
+        raise TypeError(f"op must be a callable such as onepass.layer_norm, and its arguments, got {shown(op)}")
     explanation = Explanation()
     with under(replace(current.get() or Control(), explanation=explanation)):
         op(*args, **kwargs)

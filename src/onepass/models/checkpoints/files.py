@@ -45,7 +45,8 @@ def _open(path: Path) -> Any:
     with path.open("rb") as file:
         size, header = path.stat().st_size, int.from_bytes(file.read(8), "little")
         if header > MAX_HEADER:
-            raise ValueError(f"{path} must be safetensors with a header of at most {MAX_HEADER} bytes, got {header}")
+            found = header if header < size else "another kind of file, such as torch.save or a failed download leaves"
+            raise ValueError(f"{path} must be safetensors with a header of at most {MAX_HEADER} bytes, got {found}")
         try:
             # A mapped file would count as a second copy of the model, and would change under it if overwritten.
             return safe_open(path, "pt", backend="pread")

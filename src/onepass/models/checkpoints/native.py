@@ -1,6 +1,7 @@
 """onepass's own format, which docs/checkpoints.md sets out. Files of version 1 must always stay readable."""
 
 import json
+import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,8 @@ def save_quantized(model: Module, path: PathLike) -> None:
     # Fused kernels round differently, so a model that was put together by hand must come back unfused.
     fused = any(map(is_swapped, modules.values()))
     about = json.dumps({"version": VERSION, "layers": layers, "tied": tied, "fused": fused}, separators=(",", ":"))
+    if os.fspath(path).endswith(("/", os.sep)):
+        Path(path).mkdir(exist_ok=True)
     write(Path(path, WEIGHTS) if Path(path).is_dir() else Path(path), tensors, {KEY: about})
 
 
