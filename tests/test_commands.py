@@ -1,5 +1,6 @@
 """The command line, the examples and the code in the docs, as a user runs them."""
 
+import copy
 import json
 import re
 import subprocess
@@ -170,12 +171,32 @@ def test_gradient_error_example(tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/accelerate.md", "docs/migrating.md", "docs/quantize.md"]
-)
-def test_the_code_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    names = {}
-    for block in blocks:
-        exec(block, names)
+@pytest.fixture
+def given(page, tmp_path, monkeypatch):
+    """What a page takes for granted: the reader's own model, files and processes."""
+    monkeypatch.chdir(tmp_path)
+    names = {"torch": torch, "onepass": onepass}
+    if page.name in ("checkpoints.md", "lora.md"):
+        transformers = pytest.importorskip("transformers")
+        sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 1}
+        names["model"] = model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+        model.save_pretrained("plain")
+        assert page.name == "lora.md" or command("quantize", "plain", "gpt2-int8")[0] == 0
+        onepass.lora.add(other := copy.deepcopy(model), "q_proj")
+        onepass.lora.save(other, "my-adapter")
+    if page.name != "distributed.md":
+        yield names if "model" in names else {}
+        return
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(256, 256) for name in ("up", "down")})
+    yield names | {"model": model, "mesh": torch.distributed.device_mesh.init_device_mesh("cpu", (1,))}
+    torch.distributed.destroy_process_group()
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if b"```python" in page.read_bytes()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, given):
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(block, given)
