@@ -191,7 +191,7 @@ OPS = [
         operators=2,
         composed=True,
     ),
-    Op("gather_neighbors", onepass.gather_neighbors, _lists, _both("list_pool"), _both("list_scatter")),
+    Op("gather_neighbors", onepass.gather_neighbors, _lists, _both("list_gather"), _both("list_scatter")),
     Op("pool_neighbors", onepass.pool_neighbors, _lists, _both("list_pool"), _both("pool_scatter")),
 ]
 
