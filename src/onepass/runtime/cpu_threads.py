@@ -8,7 +8,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numba
@@ -23,7 +23,6 @@ from onepass.runtime.unrolled import function, listed, names
 _TASK_WORK = 1 << 15  # simple element operations that are worth a task of their own
 _TASKS_PER_THREAD = 4  # evens out threads that start late or meet slow rows
 _REASON = "PyTorch's threads, as far as the work fills them"
-_known_types: dict[bytes, tuple[Any, ...]] = {}
 
 # PyTorch's OpenMP threads spin for milliseconds after each of its ops. Joining their team uses that time, where a
 # second pool would fight them for the cores. The pool serves builds without this entry point (Windows), and forked
@@ -36,24 +35,26 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), f"onepass-{process}")
 
 
-def _types_of(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    key = compute_fingerprint(args)  # as Numba's own dispatch does: `typeof` is slow
-    if key not in _known_types:
-        _known_types[key] = tuple(map(numba.typeof, args))
-    return _known_types[key]
+class _Compiled:
+    """A loop for the types of `args`, to call from Python and by its address."""
+
+    def __init__(self, loop: Any, args: tuple[Any, ...]) -> None:
+        self._kinds = tuple(map(numba.typeof, args))
+        signature = (numba.intp, numba.intp, *self._kinds)
+        self.alone, compiled = loop.compile(signature), loop.overloads[signature]
+        self.address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+    @cached_property
+    def together(self) -> Callable[..., None]:
+        return in_team.compile((*(numba.intp,) * 5, numba.types.BaseTuple.from_types(self._kinds)))
 
 
-@cache
-def _compiled(loop: Any, kinds: tuple[Any, ...]) -> tuple[Callable[..., None], int]:
-    """The loop for these types, to call from Python and by its address."""
-    signature = (numba.intp, numba.intp, *kinds)
-    entry, compiled = loop.compile(signature), loop.overloads[signature]
-    return entry, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+_known: dict[tuple[Any, bytes], _Compiled] = {}
 
 
-@cache
-def _team(kinds: tuple[Any, ...]) -> Callable[..., None]:
-    return in_team.compile((*(numba.intp,) * 5, numba.types.BaseTuple.from_types(kinds)))
+def _compiled(loop: Any, args: tuple[Any, ...]) -> _Compiled:
+    key = loop, compute_fingerprint(args)  # as Numba's own dispatch does: its types are slow to find and to hash
+    return _known.get(key) or _known.setdefault(key, _Compiled(loop, args))
 
 
 def spreading(
@@ -65,33 +66,27 @@ def spreading(
     `like`, and the loop gets a tuple of their addresses, 0 for those, and then `fixed`.
     """
     tasks = min(count, count * work // _TASK_WORK)
-    kinds: Any = None
-    alone: Any = None
-    together: Any = None
-    address = 0
+    code: Any = None
     last: list[tuple[int, Any]] = [(0, None)]  # the size of the team, and the call that starts it
 
     def run(args: tuple[Any, ...]) -> None:
-        nonlocal kinds, alone, together, address
+        nonlocal code
         team = torch.get_num_threads() if tasks > 1 else 1
-        if alone is None:
+        if code is None:
             control.note_kernel(loop.__name__, _REASON, {"items": count, "threads": max(1, min(team, tasks))})
-            kinds = _types_of(args)
-            entry, address = _compiled(loop, kinds)
-            alone = entry  # last, for other threads' sake
+            code = _compiled(loop, args)
         if team == 1:
-            return alone(0, count, *args)
+            return code.alone(0, count, *args)
         step = -(-count // min(tasks, team * _TASKS_PER_THREAD))
         if _openmp_parallel and not device.FORKS:
-            together = together or _team(kinds)
             # Always the whole team: OpenMP ends and restarts threads whenever a team changes size.
-            last[0] = started = team, partial(together, _openmp_parallel, team, address, count, step)
+            last[0] = started = team, partial(code.together, _openmp_parallel, team, code.address, count, step)
             return started[1](args)
         starts = iter(range(0, count, step))  # shared: the GIL hands each start to one thread
 
         def drain(_: int) -> None:
             for begin in starts:
-                alone(begin, min(begin + step, count), *args)
+                code.alone(begin, min(begin + step, count), *args)
 
         list(_pool(os.getpid()).map(drain, range(min(team, tasks))))
 

@@ -1,0 +1,99 @@
+"""The epilogue: from a run of one row's scaled sums to the result."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onepass.activation.constants import GATED, PLAIN
+from onepass.activation.cpu_math import activate
+from onepass.quant.constants import FORMATS
+from onepass.quant.cpu_math import encode_row
+from onepass.runtime.cpu_math import f32, inline, outline, row
+from onepass.runtime.cpu_rows import KINDS, fetch, put, row_at
+
+_FLOAT64, _CODES, _RAW = KINDS[torch.float64], -1, -2
+
+
+class Epilogue(NamedTuple):
+    N: int
+    halves: int
+    activation: int
+    bias_kind: int
+    gate_kind: int
+    residual_kind: int
+    out_kind: int
+    gate_repeat: int
+    gate_stride: int
+    residual_stride: int
+    numbers: tuple[float, int, int]
+
+
+def epilogue(
+    bias: Tensor | None, gate: Tensor | None, residual: Tensor | None, output: Tensor, activation: str | None,
+    gate_repeat: int, gate_stride: int, residual_stride: int,
+) -> Epilogue:  # fmt: skip
+    name, codes = GATED.get(activation or "", activation), FORMATS.get(output.dtype)
+    bias_kind, gate_kind, residual_kind = (0 if each is None else KINDS[each.dtype] for each in (bias, gate, residual))
+    return Epilogue(
+        output.shape[-1], 2 if activation in GATED else 1, PLAIN.index(name) if name else -1, bias_kind, gate_kind,
+        residual_kind, _CODES if codes else KINDS.get(output.dtype, _RAW), gate_repeat, gate_stride, residual_stride,
+        codes.numbers if codes else (0.0, 0, 0),
+    )  # fmt: skip
+
+
+@inline
+def _assign(source: Any, target: Any) -> None:
+    for n in range(len(target)):
+        target[n] = source[n]
+
+
+@outline
+def _read(target: Any, address: int, kind: int, start: int) -> None:
+    if kind == _FLOAT64:
+        _assign(row_at(address, 0.0, start, len(target)), target)
+    else:
+        fetch(target, address, kind, start, -0.0)
+
+
+@outline
+def _biased(values: Any, sums: Any, bias: int, kind: int, start: int) -> None:
+    if not bias:
+        _assign(sums, values)
+        return
+    _read(values, bias, kind, start)
+    for n in range(len(values)):
+        values[n] += f32(sums[n])
+
+
+@outline
+def finish(sums: Any, up_sums: Any, m: int, left: int, addresses: Any, e: Epilogue, working: Any) -> None:
+    """`sums` are of row `m` from column `left`, which for codes is a multiple of 128. `working` is two such rows."""
+    (bias, gate, residual, out, out_scale), width, start = addresses[4:], len(sums), m * e.N + left
+    if e.out_kind == _RAW:
+        _assign(sums, row_at(out, np.int32(0), start, width))
+        return
+    values, other = row(working[0], 0, 0, width), row(working[1], 0, 0, width)
+    _biased(values, sums, bias, e.bias_kind, left)
+    activate(values, e.activation)
+    if e.halves == 2:
+        _biased(other, up_sums, bias, e.bias_kind, e.N + left)
+        for n in range(width):
+            values[n] *= other[n]
+    if gate:
+        _read(other, gate, e.gate_kind, m // e.gate_repeat * e.gate_stride + left)
+        for n in range(width):
+            values[n] *= other[n]
+    if residual:
+        _read(other, residual, e.residual_kind, m * e.residual_stride + left)
+        for n in range(width):
+            values[n] += other[n]
+    if e.out_kind == _CODES:
+        for n in range(0, width, 128):
+            strip = m * ((e.N + 127) // 128) + (left + n) // 128
+            encode_row(row(values, n, 1, min(128, width - n)), out + start + n, out_scale + 4 * strip, e.numbers)
+    elif e.out_kind == _FLOAT64:
+        _assign(values, row_at(out, 0.0, start, width))
+    else:
+        put(values, out, e.out_kind, start)
