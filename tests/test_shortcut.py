@@ -102,3 +102,54 @@ def test_a_learnt_product_notices_an_odd_address_and_a_changed_field(on_kernels)
     w.rotation = 4
     with pytest.raises(ValueError, match="a must have the rotation of w"):
         onepass.scaled_linear(a, w, bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e5m2])
+def test_a_learnt_layer_notices_what_changed(on_kernels, dtype):
+    x = on_kernels.randn(2, 3, 64)
+    layer = onepass.nn.QuantLinear(torch.nn.Linear(64, 32).to(x.device).requires_grad_(False), dtype)
+    codes = torch.int8 if dtype == torch.int8 else torch.float8_e4m3fn
+
+    def check(x, result=torch.float32):
+        a = onepass.dequantize(onepass.quantize(x, codes, rotation=layer.rotation), torch.float64)
+        true = F.linear(a, onepass.dequantize(layer.weight, torch.float64), layer.bias.double())
+        for _ in range(3):
+            got = layer(x)
+            assert got.dtype == result and got.requires_grad == layer.bias.requires_grad
+            assert_close(got.double(), true, rtol=torch.finfo(result).eps, atol=2e-3)
+
+    check(x)
+    check(x.transpose(0, 1))
+    check(torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape))
+    layer.scale, layer.rotation = layer.scale * 2, 4
+    check(x)
+    for lowered in torch.bfloat16, torch.float16:
+        with torch.autocast(x.device.type, lowered):
+            check(x, lowered)
+    for bad in x.int(), x[..., :63], x.to("meta"), x.to_sparse():
+        with pytest.raises((TypeError, ValueError), match="input must"):
+            layer(bad)
+    layer.bias.requires_grad_()
+    check(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("M", [8, 512])
+def test_repeated_products_follow_their_operands_to_new_addresses(M, monkeypatch):
+    import triton
+
+    from onepass.gemm.gpu.hopper import launch
+
+    monkeypatch.setattr(launch, "_MOST_ENCODED", 7)
+    launch._encoded.clear()
+
+    def operand(rows):
+        codes = torch.randint(-127, 128, (rows, 768), dtype=torch.int8, device="cuda")
+        return onepass.Quantized(codes, torch.ones(rows, 1, device="cuda"), "row")
+
+    pairs = [(operand(M), operand(768)) for _ in range(6)]
+    results = [(onepass.scaled_linear(a, w), a, w) for a, _ in pairs for _, w in pairs]
+    for got, a, w in results:
+        assert torch.equal(got, (a.codes.double() @ w.codes.double().T).bfloat16())
+    quick = torch.cuda.get_device_capability() == (9, 0) and triton.__version__.startswith("3.6.")
+    assert quick <= len(launch._encoded) <= 7

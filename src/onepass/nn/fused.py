@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from onepass.activation.constants import GATED
 from onepass.gemm import scaled_linear
+from onepass.gemm.quantising import input_codes
 from onepass.nn.linear import QuantLinear, member, result_type
 from onepass.norm import operators
 from onepass.quant import Quantized
@@ -46,9 +47,7 @@ def read_alike(first: QuantLinear, *others: QuantLinear) -> bool:
 
 
 def _input_codes(layer: QuantLinear | None) -> torch.dtype | None:
-    if layer is None or layer.inputs != "row":
-        return None
-    return torch.int8 if member(layer, "codes").dtype == torch.int8 else torch.float8_e4m3fn
+    return None if layer is None or layer.inputs != "row" else input_codes(member(layer, "codes"))
 
 
 def normed(

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from onepass.gemm.ops import scaled_linear, with_low_rank
+from onepass.gemm.quantising import Quantising, input_codes
 from onepass.quant import Quantized, dequantize, quantize
-from onepass.quant.constants import CODE_TYPES, Per, group_of
+from onepass.quant.constants import CODE_TYPES, STRIP, Per, group_of
 from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.operator import wants_grad
+from onepass.runtime.shortcut import Shortcut
 
 
 def is_linear(layer: Any) -> bool:
@@ -42,6 +44,27 @@ def member(module: Module, name: str) -> Any:
 def usual_rotation(K: int) -> int | None:
     """Groups of 64 cost next to nothing. Those of 256 add a quarter to quantising, and were no more exact on GPT-2."""
     return next((size for size in (64, 16, 4) if K % size == 0), None)
+
+
+def _check(input: Any, codes: Tensor, rotation: int | None) -> None:
+    if not isinstance(input, Quantized):
+        checks.tensor("input", input)
+    elif (input.codes.dtype == torch.int8) != (codes.dtype == torch.int8):
+        wanted = "INT8" if codes.dtype == torch.int8 else "FP8"
+        raise checks.DtypeError(f"input must have {wanted} codes, as the layer has, got {input.codes.dtype}")
+    elif input.rotation != rotation:
+        raise ValueError(f"input must have the rotation of the layer, {rotation}, got {input.rotation}")
+    if input.shape[-1:] != codes.shape[-1:]:
+        raise checks.ShapeError(f"input must have shape (..., {codes.shape[-1]}), got {tuple(input.shape)}")
+    checks.same_device("input", input, "the layer", codes)
+
+
+def _checked(input: Tensor, codes: Tensor, *rest: Any) -> tuple[Any, ...]:
+    _check(input, codes, None)
+    return input, codes, *rest
+
+
+_quantised_product = Shortcut(Quantising(), _checked).call
 
 
 class Adapter(Module):
@@ -129,20 +152,32 @@ class QuantLinear(Module):
     def weight(self) -> Quantized:
         return unchecked(member(self, "codes"), member(self, "scale"), self.per, self._dtype, self.rotation)
 
+    def _measures(self) -> bool:
+        """Whether each token gets a scale of its own."""
+        return self.inputs is not None and self._buffers["input_scale"] is None
+
     def _encoded(self, input: Tensor | Quantized) -> Tensor | Quantized:
         if isinstance(input, Quantized):
             return input
         if self.inputs is None:
             return input if input.dtype.itemsize == 2 else input.bfloat16()
-        # e5m2 is for weights that need its range. Inputs have scales of their own, and do better with e4m3fn.
-        dtype = torch.int8 if member(self, "codes").dtype == torch.int8 else torch.float8_e4m3fn
-        scale = member(self, "input_scale")
+        dtype, scale = input_codes(member(self, "codes")), member(self, "input_scale")
         return quantize(input, dtype, "row" if scale is None else "tensor", scale, rotation=self.rotation)
 
-    def _product(self, input: Tensor | Quantized, out_dtype: torch.dtype | None = None, **epilogue: Any) -> Any:
+    def _product(
+        self, input: Tensor | Quantized, out_dtype: torch.dtype | None = None, *, activation: str | None = None,
+        gate: Tensor | None = None, residual: Tensor | None = None, quantize_to: torch.dtype | None = None,
+    ) -> Any:  # fmt: skip
         """With `scaled_linear`'s epilogue, but no adapters and no gradient."""
-        dtype = out_dtype or result_type(input)
-        return scaled_linear(self._encoded(input), self.weight, member(self, "bias"), out_dtype=dtype, **epilogue)
+        dtype, bias = out_dtype or result_type(input), member(self, "bias")
+        if isinstance(input, Quantized) or not self._measures():
+            return scaled_linear(
+                self._encoded(input), self.weight, bias, activation=activation, gate=gate, residual=residual,
+                out_dtype=dtype, quantize_to=quantize_to,
+            )  # fmt: skip
+        tensors = input, member(self, "codes"), member(self, "scale"), bias, gate, residual
+        result, scale, _, _ = _quantised_product(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
+        return result if quantize_to is None else unchecked(result, scale, STRIP, dtype)
 
     def _factors(self, input: Tensor | Quantized) -> tuple[Any, Any]:
         """What all the adapters add is `low @ up.T`."""
@@ -167,23 +202,13 @@ class QuantLinear(Module):
             else with_low_rank(self._encoded(input), self.weight, self.bias, low, up)
         )
 
-    def _check(self, input: Any) -> None:
-        codes = member(self, "codes")
-        if not isinstance(input, Quantized):
-            checks.tensor("input", input)
-        elif (input.codes.dtype == torch.int8) != (codes.dtype == torch.int8):
-            wanted = "INT8" if codes.dtype == torch.int8 else "FP8"
-            raise checks.DtypeError(f"input must have {wanted} codes, as the layer has, got {input.codes.dtype}")
-        elif input.rotation != self.rotation:
-            raise ValueError(f"input must have the rotation of the layer, {self.rotation}, got {input.rotation}")
-        if input.shape[-1:] != (self.in_features,):
-            raise checks.ShapeError(f"input must have shape (..., {self.in_features}), got {tuple(input.shape)}")
-        checks.same_device("input", input, "the layer", codes)
-
     def forward(self, input: Tensor | Quantized) -> Tensor:
         """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
-        self._check(input)
-        (low, up), bias = self._factors(input), member(self, "bias")
+        bias, simple = member(self, "bias"), self._measures() and not member(self, "adapters")._modules
+        if simple and type(input) is Tensor and not wants_grad(input, bias):
+            return self._product(input)  # which makes the checks, the first time
+        _check(input, member(self, "codes"), self.rotation)
+        low, up = self._factors(input)
         if wants_grad(input if isinstance(input, Tensor) else None, bias, low, up):
             return _StraightThrough.apply(input, bias, low, up, self.codes, self.scale, self)
         return self._adapted(input, low, up)

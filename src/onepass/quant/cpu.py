@@ -7,33 +7,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import FORMATS, LEAST_SCALE, ROW
-from onepass.quant.cpu_math import decode, encode_row, encode_run, largest_magnitude, rotate, scale_at, scale_for
-from onepass.quant.matrix import as_matrix
+from onepass.quant.constants import FORMATS, LEAST_SCALE, ROW, TENSOR
+from onepass.quant.cpu_math import (
+    code_model,
+    decode,
+    encode_row,
+    encode_run,
+    largest_magnitude,
+    rotate,
+    scale_at,
+    scale_for,
+)
+from onepass.quant.matrix import as_matrix, matrix_sizes
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array, kernel
 from onepass.runtime.cpu_math import SEGMENT, like, narrow, row, segment, widen
-from onepass.runtime.cpu_pages import expect_write
-from onepass.runtime.cpu_rows import release, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu_pages import expect_write, expect_writes
+from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
+from onepass.runtime.cpu_threads import spread, spreading
 
 
 @kernel
 def quant_measure_and_encode(
-    begin: int, end: int, x: Any, scale: Any, codes: Any, M: int, N: int, stride: int, group_rows: int, group_cols: int,
-    largest: float, mantissa: int, bias: int,
+    begin: int, end: int, addresses: Any, models: Any, M: int, N: int, stride: int, group_rows: int, group_cols: int,
+    numbers: Any,
 ) -> None:  # fmt: skip
     """One item for each group, whose second pass runs in the cache."""
-    across = (N + group_cols - 1) // group_cols
+    (x, codes, scales), (largest, mantissa, bias), across = addresses, numbers, (N + group_cols - 1) // group_cols
     for item in range(begin, end):
         top, left = item // across * group_rows, item % across * group_cols
         bottom, width, amax = min(top + group_rows, M), min(group_cols, N - left), 0
         for m in range(top, bottom):
-            amax = max(amax, largest_magnitude(row(x[left:], m, stride, width)))
-        scale[item] = scale_for(amax, largest)
+            amax = max(amax, largest_magnitude(row_at(x, models[0], m * stride + left, width)))
+        row_at(scales, np.float32(0), item, 1)[0] = scale = scale_for(amax, largest)
         for m in range(top, bottom):
-            source, target = row(x[left:], m, stride, width), row(codes[left:], m, N, width)
-            encode_run(source, scale[item], target, largest, mantissa, bias)
+            source = row_at(x, models[0], m * stride + left, width)
+            encode_run(source, scale, row_at(codes, models[1], m * N + left, width), largest, mantissa, bias)
 
 
 @kernel
@@ -81,15 +90,15 @@ def quant_decode(
 
 @kernel
 def quant_rotate_and_encode(
-    begin: int, end: int, x: Any, scale_at: int, codes_at: int, N: int, stride: int, rotation: int, numbers: Any
+    begin: int, end: int, addresses: Any, model: Any, N: int, stride: int, rotation: int, numbers: Any
 ) -> None:
-    memory, (values,) = workspace(np.float32(0), N, (True,))
+    (x, codes, scales), (memory, (values,)) = addresses, workspace(np.float32(0), N, (True,))
     for m in range(begin, end):
-        source = row(x, m, stride, N)
+        source = row_at(x, model, m * stride, N)
         for i in range(N):
             values[i] = widen(source[i])
         rotate(values, rotation)
-        encode_row(values, codes_at + m * N, scale_at + 4 * m, numbers)
+        encode_row(values, codes + m * N, scales + 4 * m, numbers)
     release(memory)
 
 
@@ -120,31 +129,32 @@ def _convert(
         spread(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), *arrays, *sizes)
 
 
-def _quantize(
-    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor, scale: Tensor
-) -> None:
-    if input.numel() == 0:
-        scale.fill_(LEAST_SCALE)
-        return
-    expect_write(codes)
-    if rotation > 1 and tuple(group) == ROW:
-        (x, M, N, stride), targets = as_matrix(input, group), (scale.data_ptr(), codes.data_ptr())
-        spread(quant_rotate_and_encode, M, 10 * N, array(x), *targets, N, stride, rotation, FORMATS[dtype].numbers)
-        return
-    x, M, N, stride = as_matrix(_to_encode(input, rotation), group)
-    if group[0]:
-        rows, cols = group[0], group[1] or N
-        sizes = M, N, stride, rows, cols, *FORMATS[dtype].numbers
-        spread(quant_measure_and_encode, scale.numel(), 3 * rows * cols, *map(array, (x, scale, codes)), *sizes)
-        return
+def _whole(x: Tensor, codes: Tensor, scale: Tensor) -> None:
+    x, M, N, stride = as_matrix(x, TENSOR)
     maxima = np.empty(M * layout.cdiv(N, SEGMENT), np.int32)
     spread(quant_segment_maxima, len(maxima), min(N, SEGMENT), array(x), maxima, N, stride)
-    spread(quant_scales, 1, 1, maxima, array(scale), FORMATS[dtype].largest)
-    encode(x, scale, dtype, group, 1, codes)
+    spread(quant_scales, 1, 1, maxima, array(scale), FORMATS[codes.dtype].largest)
+    encode(x, scale, codes.dtype, TENSOR, 1, codes)
 
 
-def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, *_: Tensor) -> Callable[..., None]:
-    return lambda input, codes, scale: _quantize(input, dtype, group, rotation, codes, scale)
+def quantize(
+    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, *results: Tensor
+) -> Callable[..., Any]:
+    if input.numel() == 0:
+        return lambda input, codes, scale: scale.fill_(LEAST_SCALE)
+    if rotation > 1 and tuple(group) != ROW:
+        plain = quantize(layout.dense_like(input, torch.float32), dtype, group, 1, *results)
+        return lambda input, *results: plain(_to_encode(input, rotation), *results)
+    if not group[0]:
+        return _whole
+    (M, N, stride), like, numbers = matrix_sizes(input, group), (input, *results), FORMATS[dtype].numbers
+    if rotation > 1:
+        fill = spreading(quant_rotate_and_encode, M, 10 * N, like, (MODELS[input.dtype], N, stride, rotation, numbers))
+    else:
+        rows, cols = group[0], group[1] or N
+        fixed = (MODELS[input.dtype], code_model(dtype)), M, N, stride, rows, cols, numbers
+        fill = spreading(quant_measure_and_encode, results[1].numel(), 3 * rows * cols, like, fixed)
+    return layout.reading_rows(expect_writes(fill, results), [input], N)
 
 
 def encode(

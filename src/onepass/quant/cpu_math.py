@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numba import types
 
 from onepass.quant.constants import LEAST_SCALE, NAN_CODE
@@ -21,6 +22,11 @@ from onepass.runtime.cpu_math import (
     widen,
 )
 from onepass.runtime.cpu_rows import row_at
+
+
+def code_model(dtype: torch.dtype) -> Any:
+    """A code as it is stored, to specialise a kernel on."""
+    return np.int8(0) if dtype == torch.int8 else np.uint8(0)
 
 
 @inline

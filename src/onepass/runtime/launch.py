@@ -1,5 +1,6 @@
 """Launching Triton kernels with as little host time as Triton allows."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import lru_cache
@@ -45,6 +46,15 @@ class _Fields(str):
 
     def __hash__(self) -> int:
         return hash(self._value)
+
+
+def _bare_launcher(compiled: Any) -> Callable[..., None] | None:
+    """The C function beneath NVIDIA's launcher in Triton 3.6, which takes each descriptor as its parts."""
+    launcher = compiled.run
+    if not triton.__version__.startswith("3.6.") or launcher.global_scratch_size or launcher.profile_scratch_size:
+        return None
+    wrapped = inspect.isfunction(launcher.launch)
+    return inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if wrapped else launcher.launch
 
 
 class Launch:
@@ -109,14 +119,16 @@ class Launch:
     def _written_out(self, compiled: Any, tensors: tuple[Tensor | None, ...]) -> Callable[..., bool]:
         """Launches `compiled` on tensors like these, unless one is misaligned."""
         present = [i for i, tensor in enumerate(tensors) if tensor is not None]
-        spelt, visible = self.spelt(tensors)
+        bare = _bare_launcher(compiled)
+        spelt, visible = self.spelt(tensors, compiled if bare else None)
+        options = (compiled.run.launch_cooperative_grid, compiled.run.launch_pdl, None, None) if bare else ()
         return function(
             listed(names("t", tensors)), *(f"a{i} = t{i}.data_ptr()" for i in present),
             f"if ({' | '.join(f'a{i}' for i in present)}) & 15: return False",
-            f"run(x, y, z, stream(index), kernel, metadata, None, None, None, {listed(spelt)} *trailing); return True",
-            **dict(zip("xyz", self.grid, strict=True)), run=compiled.run, stream=torch._C._cuda_getCurrentRawStream,
-            index=self.index, kernel=compiled.function, metadata=compiled.packed_metadata, trailing=self._trailing,
-            **visible,
+            f"run(x, y, z, stream(index), *leading, {listed(spelt)} *trailing); return True",
+            **dict(zip("xyz", self.grid, strict=True)), run=bare or compiled.run, index=self.index,
+            leading=(compiled.function, *options, compiled.packed_metadata, None, None, None), trailing=self._trailing,
+            stream=torch._C._cuda_getCurrentRawStream, **visible,
         )  # fmt: skip
 
     def _start(self, key: tuple[Any, ...], addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> Any:
@@ -138,8 +150,11 @@ class Launch:
         """The tensors as the compiled kernel's launcher should see them."""
         return addresses
 
-    def spelt(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[str], dict[str, Any]]:
-        """`arguments` as expressions in the tensors t0, t1... and their addresses a0, a1..., and what else they use."""
+    def spelt(self, tensors: tuple[Tensor | None, ...], bare: Any) -> tuple[list[str], dict[str, Any]]:
+        """`arguments` as expressions in the tensors t0, t1... and their addresses a0, a1..., and what else they use.
+
+        `bare` is the compiled kernel, if they are for its `_bare_launcher`.
+        """
         return names("a", tensors, "0"), {}
 
     def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from operator import is_
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from onepass.runtime import control, layout
-from onepass.runtime.operator import Operator, is_plain, transformed, wants_grad, watched
+from onepass.runtime.operator import is_plain, transformed, wants_grad, watched
 from onepass.runtime.unrolled import function, listed, names
 from onepass.runtime.wiring import Wired
 
@@ -48,6 +48,19 @@ def _attempt(tensors: Tensors, lines: list[str], **visible: Any) -> Attempt:
     )  # fmt: skip
 
 
+class Repeatable(Protocol):
+    """An `Operator`, or several in a row that act as one."""
+
+    title: str
+    gradient: Any
+    is_backward: bool
+
+    @property
+    def allocate(self) -> Callable[..., Any]: ...
+    def binder(self, device: torch.device) -> Callable[..., Any] | None: ...
+    def __call__(self, *args: Any) -> Any: ...
+
+
 class Shortcut:
     """`shortcut.call(tensors, options)` is `operator(*settle(*tensors, *options))`.
 
@@ -56,7 +69,7 @@ class Shortcut:
     gradient that it has is `Wired`. Of what a trainable call returns, only the results that move are there.
     """
 
-    def __init__(self, operator: Operator, settle: Callable[..., tuple[Any, ...]] = lambda *args: args) -> None:
+    def __init__(self, operator: Repeatable, settle: Callable[..., tuple[Any, ...]] = lambda *args: args) -> None:
         self._operator, self._settle = operator, settle
         self._known: dict[tuple[Any, ...], list[Attempt]] = {}
         self._count = 0

@@ -43,7 +43,7 @@ def scaled_linear(*args: Any) -> Callable[..., None]:
         ready, (a_stride, w_stride, *strides) = _laid_out(*tensors)
         if run is None:
             a = operand(ready[0], a_stride, scaled and ready[1] is not None, a_group)
-            w, e = operand(ready[2], w_stride, scaled, w_group), epilogue(*ready[4:8], activation, *strides)
+            w, e = operand(ready[2], w_stride, scaled, w_group), epilogue(ready[4:7], ready[7], activation, strides)
             run = expect_writes(bind(ready, a, w, e, M, step), ready[7:])
             in_place = all(map(is_, tensors, ready))
         run(*ready)

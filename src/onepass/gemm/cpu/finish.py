@@ -1,5 +1,6 @@
 """The epilogue: from a run of one row's scaled sums to the result."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,12 +31,11 @@ class Epilogue(NamedTuple):
     numbers: tuple[float, int, int]
 
 
-def epilogue(
-    bias: Tensor | None, gate: Tensor | None, residual: Tensor | None, output: Tensor, activation: str | None,
-    gate_repeat: int, gate_stride: int, residual_stride: int,
-) -> Epilogue:  # fmt: skip
+def epilogue(extras: Sequence[Tensor | None], output: Tensor, activation: str | None, steps: Sequence[int]) -> Epilogue:
+    """`extras` are the bias, the gate and the residual."""
+    gate_repeat, gate_stride, residual_stride = steps
     name, codes = GATED.get(activation or "", activation), FORMATS.get(output.dtype)
-    bias_kind, gate_kind, residual_kind = (0 if each is None else KINDS[each.dtype] for each in (bias, gate, residual))
+    bias_kind, gate_kind, residual_kind = (0 if each is None else KINDS[each.dtype] for each in extras)
     return Epilogue(
         output.shape[-1], 2 if activation in GATED else 1, PLAIN.index(name) if name else -1, bias_kind, gate_kind,
         residual_kind, _CODES if codes else KINDS.get(output.dtype, _RAW), gate_repeat, gate_stride, residual_stride,

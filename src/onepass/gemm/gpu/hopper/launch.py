@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.backends.nvidia import driver
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -25,6 +26,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+# Encoding a descriptor takes nearly as long as a launch, and depends on nothing of a tensor but its address.
+_encoded: dict[tuple[Any, ...], list[Any]] = {}
+_MOST_ENCODED = 8192
 
 
 class HopperLaunch(Launch):
@@ -54,9 +59,10 @@ class HopperLaunch(Launch):
         )
         self._fields: dict[int, dict[str, Any]] = {}
 
-    def __call__(self, *tensors: Any, factors: tuple[Any, Any] = (None, None)) -> None:
+    def __call__(self, *tensors: Any, factors: tuple[Any, Any] = (None, None)) -> Any:
         a, w, *rest = tensors
-        super().__call__(*((w, a) if self._swap else (a, w)), rest[-2] if self._staged else None, *factors, *rest)
+        operands = (w, a) if self._swap else (a, w)
+        return super().__call__(*operands, rest[-2] if self._staged else None, *factors, *rest)
 
     def _describe(self, position: int, tensor: Tensor) -> Any:
         """A descriptor. After the first, its checks are skipped: they cost more than the launch."""
@@ -73,17 +79,26 @@ class HopperLaunch(Launch):
         self._fields[position] = {**vars(made), "base": None}
         return made
 
+    def _encode(self, position: int, address: int, tensor: Tensor, compiled: Any) -> list[Any]:
+        if (parts := _encoded.get(key := (compiled, self, position, address))) is None:
+            if len(_encoded) >= _MOST_ENCODED:
+                _encoded.clear()
+            facts = compiled.metadata.tensordesc_meta[position]
+            parts = _encoded[key] = driver.make_tensordesc_arg(self._describe(position, tensor), facts)
+        return parts
+
     def _described(self, tensors: Any) -> list[Any]:
         return [None if tensor is None else self._describe(i, tensor) for i, tensor in enumerate(tensors[:5])]
 
     def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
         return self._described(tensors) + addresses[5:]
 
-    def spelt(self, tensors: tuple[Tensor | None, ...]) -> tuple[list[str], dict[str, Any]]:
-        x, y = (1, 0) if self._swap else (0, 1)
-        out = f"describe(2, t{len(tensors) - 2})" if self._staged else "None"
-        described = [f"describe(0, t{x})", f"describe(1, t{y})", out, "None", "None"]
-        return described + super().spelt(tensors)[0][2:], {"describe": self._describe}
+    def spelt(self, tensors: tuple[Tensor | None, ...], bare: Any) -> tuple[list[str], dict[str, Any]]:
+        which = [*((1, 0) if self._swap else (0, 1)), *[len(tensors) - 2] * self._staged]
+        form = "*encode({0}, a{1}, t{1}, bare)" if bare else "describe({0}, t{1})"
+        described = [form.format(*pair) for pair in enumerate(which)] + ["None"] * (5 - len(which))
+        visible = {"describe": self._describe, "encode": self._encode, "bare": bare}
+        return described + super().spelt(tensors, bare)[0][2:], visible
 
     def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
         plain = super().operands(tensors)
