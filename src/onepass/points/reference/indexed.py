@@ -34,7 +34,8 @@ def pool_lists(
     if reduce in ("sum", "mean"):
         values = torch.where(real[:, None], table[rows], -0.0)
         values = values if weights is None else values * torch.where(real, weights.flatten(), 1)[:, None]
-        pooled = table.new_full((count, C), -0.0).index_add(0, owner, values)
+        gathering = offsets is None and indices.shape[-1] == 1  # which keeps subnormals, as a GPU's index_add does not
+        pooled = values if gathering else table.new_full((count, C), -0.0).index_add(0, owner, values)
         pooled = pooled / counts.clamp(min=1)[:, None] if reduce == "mean" else pooled
     else:
         seen = torch.where(real[:, None], table.detach()[rows] * (1 if reduce == "max" else -1), -torch.inf)
