@@ -55,22 +55,6 @@ def _sum(self, input):
     return self.to_tensor(np.expand_dims(total, self.axis) if self.keep_dims else total, input.dtype)
 
 
-def _patch_language_once_a_launch():
-    """The interpreter patches all of `tl` again at each call of a helper, which is most of its time."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def launch_afresh(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
 def repair():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.create_fma, InterpreterBuilder.create_dot, InterpreterBuilder.create_exp2 = _fma, _dot, _exp2
@@ -91,5 +75,4 @@ def repair():
 
     interpreter._patch_lang_tensor, interpreter.ReduceOps.apply_impl = patch_index, reduce_quickly
     interpreter.ReduceOps.sum = _sum
-    _patch_language_once_a_launch()
     np.seterr(all="ignore")

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 
+import quicker
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITCallable
@@ -77,6 +78,8 @@ def pretend(arch):
         built.append(Built(self.kernel.__name__, self.constants, kernel))
 
     gc.disable()
+    quicker.front_end()
+    triton.knobs.compilation.disable_line_info = True
     triton.knobs.runtime.jit_post_compile_hook = lambda **facts: None  # as a profiler sets one
     JITCallable.parse = functools.cache(JITCallable.parse)  # Triton parses a helper again for each kernel
     triton.runtime.driver.set_active(_Driver(DEVICES[arch]))
