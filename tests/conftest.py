@@ -101,17 +101,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("round", range(metafunc.config.getoption("--rounds")))
 
 
-def _compiles_for_the_cpu(item):
-    return not (GPU or item.path.name == "test_targets.py" or "triton" in item.name or "reference" in item.name)
-
-
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: "sm_90" not in item.name or "spills" not in item.name)  # the longest test goes first
     items.sort(key=lambda item: item.name == "test_two_processes")  # last, or both would compile every kernel
     for item in items:
-        if _compiles_for_the_cpu(item) and os.environ.get("PYTEST_XDIST_WORKER_COUNT") == "2":
-            item.add_marker(pytest.mark.xdist_group("cpu"))  # or both workers would import and compile the same things
         if item.get_closest_marker("huge"):
             item.add_marker(pytest.mark.xdist_group("huge"))  # one at a time
             if not GPU or torch.cuda.get_device_properties(0).total_memory < 40 << 30:

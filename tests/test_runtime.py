@@ -43,6 +43,7 @@ print(len(seen), 'numba cannot run on cpu: importing it failed' in str(seen[0].m
     assert python(code) == ["1", "True", "0.8412"]
 
 
+@pytest.mark.slow
 def test_a_cpu_with_no_float16_instructions_and_nowhere_to_cache():
     code = """
 import torch, onepass, numba.core.caching
@@ -89,6 +90,7 @@ def test_explain_reads_well_and_shows_copies():
     assert "copy(strides=(1, 6))" in text and "norm_forward(items=6, threads=1)" in text
 
 
+@pytest.mark.slow
 def test_inductor_trains_a_block():
     def block(x, weight):
         return onepass.gelu_tanh(onepass.layer_norm(x.T * 2, 8, weight)).square().sum()

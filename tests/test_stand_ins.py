@@ -176,10 +176,8 @@ def _opinfo(name):
 
 
 @pytest.mark.xdist_group("opinfo")  # the import takes seconds
-@pytest.mark.parametrize(
-    "dtype",
-    [torch.float32, *(pytest.param(t, marks=pytest.mark.slow) for t in (torch.float64, torch.bfloat16, torch.float16))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "gelu"])
 def test_pytorchs_own_samples(on, name, dtype):
     def both_ways(function, sample):

@@ -6,6 +6,7 @@ Each target is built by this file run as a script, in a process without the inte
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import warnings
@@ -15,7 +16,9 @@ import torch
 
 pytest.importorskip("triton")
 
+import record
 import targets
+from record import once_for_these_sources
 
 import onepass
 from onepass.gemm.ops import with_low_rank
@@ -43,8 +46,9 @@ def build(what, arch):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx1201"])
-def test_every_kernel_compiles(arch):
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1201"])
+@once_for_these_sources
+def test_every_kernel_compiles(arch, pytestconfig):
     built = build("families", arch)
     assert {kernel["name"] for kernel in built} == {
         "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
@@ -60,7 +64,8 @@ def test_every_kernel_compiles(arch):
 
 
 @pytest.mark.parametrize("arch", targets.DEVICES)
-def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
+@once_for_these_sources
+def test_no_product_spills_and_each_uses_the_matrix_unit(arch, pytestconfig):
     built = build("products", arch)
     assert len(built) >= 6
     assert [kernel for kernel in built if kernel["spilled"] or not kernel["multiplies"]] == []
@@ -68,13 +73,30 @@ def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
     assert arch != "sm_90" or any(kernel["name"] == "gemm_hopper" for kernel in built)
 
 
-def test_the_hopper_kernel_builds_with_each_main_loop():
+@pytest.mark.parametrize("arch", targets.DEVICES)
+def test_the_largest_fp8_tile_compiles(arch):
+    built = build("one", arch)
+    assert built and all(kernel["multiplies"] and not kernel["spilled"] for kernel in built)
+
+
+def test_a_changed_kernel_or_planner_is_compiled_again(tmp_path):
+    package = shutil.copytree(record.PACKAGE, tmp_path / "onepass", ignore=shutil.ignore_patterns("__pycache__"))
+    seen = {record.digest(package)}
+    for name in "gemm/gpu/hopper/ring.py", "gemm/plan/portable.py", "runtime/gpu_math.py", "points/gpu/grid.py":
+        (package / name).write_text("")
+        seen.add(record.digest(package))
+    assert len(seen) == 5
+
+
+@once_for_these_sources
+def test_the_hopper_kernel_builds_with_each_main_loop(pytestconfig):
     """The quick check that CI repeats with the newest Triton."""
     built = build("largest", "sm_90")
     assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) == 5
 
 
-def test_a_low_rank_term_is_added_in_the_kernel_without_spills():
+@once_for_these_sources
+def test_a_low_rank_term_is_added_in_the_kernel_without_spills(pytestconfig):
     assert [(kernel["name"], kernel["spilled"]) for kernel in build("low-rank", "sm_90")] == [("gemm_hopper", 0)]
 
 
@@ -137,7 +159,7 @@ def _low_rank():
 
 
 def _products(gpu, built, largest_only):
-    """Each configuration that the planner picks for some shape, for each kind of product."""
+    """Each configuration that the planner picks for some shape and kind, or the largest for each of these kinds."""
     from kinds import KINDS, problem_of
 
     from onepass.gemm import plan as planner
@@ -150,7 +172,7 @@ def _products(gpu, built, largest_only):
 
     for kind, (a_type, a_per, w_type, w_per, options) in KINDS.items():
         problem, picked = problem_of(kind), {}
-        if largest_only and kind not in ("fp8", "int8 codes", "blocks", "gated", "weight only"):
+        if largest_only and kind not in largest_only:
             continue
         if (
             kind in ("int8 codes", "hidden", "weight only, wide") and gpu.sm != 90
@@ -186,8 +208,9 @@ if __name__ == "__main__":
     built = targets.pretend(arch)
     warnings.simplefilter("error", onepass.FallbackWarning)
     with onepass.backend("triton"):
-        if what in ("products", "largest"):
-            found = list(_products(targets.DEVICES[arch], built, what == "largest"))
+        kinds = {"products": (), "one": ("fp8",), "largest": ("fp8", "int8 codes", "blocks", "gated", "weight only")}
+        if what in kinds:
+            found = list(_products(targets.DEVICES[arch], built, kinds[what]))
         else:
             {"families": _families, "no-gluon": _without_gluon, "low-rank": _low_rank}[what]()
             found = [(kernel, {}) for kernel in built]
