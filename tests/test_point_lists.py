@@ -53,6 +53,18 @@ def test_gathering(on):
     assert onepass.gather_neighbors(odd[:0], on([-1])).tolist() == [[0, 0, 0]]
 
 
+def test_gathering_by_the_reference_keeps_subnormals_where_additions_flush_them():
+    """As a GPU's atomic ones do."""
+    tiny = torch.tensor([[1e-45]])
+    torch.set_flush_denormal(True)
+    try:
+        with onepass.backend("reference"):
+            got = onepass.gather_neighbors(tiny, torch.tensor([0]))
+    finally:
+        torch.set_flush_denormal(False)
+    assert oracles.same_bits(got, tiny)
+
+
 def test_a_wrong_index_that_cannot_be_checked_reads_nan(on, monkeypatch):
     monkeypatch.setattr(clouds, "readable", lambda values: False)
     features, indices = on.randn(2, 3, 2).requires_grad_(), on([[[3], [-2]], [[2**32], [0]]])
