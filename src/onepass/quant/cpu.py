@@ -21,7 +21,7 @@ from onepass.quant.cpu_math import (
 from onepass.quant.matrix import as_matrix, matrix_sizes
 from onepass.runtime import layout
 from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_math import SEGMENT, like, narrow, row, segment, widen
+from onepass.runtime.cpu_math import SEGMENT, like, narrow, row, segment, widen, widen_run
 from onepass.runtime.cpu_pages import expect_write, expect_writes
 from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
 from onepass.runtime.cpu_threads import spread, spreading
@@ -94,9 +94,7 @@ def quant_rotate_and_encode(
 ) -> None:
     (x, codes, scales), (memory, (values,)) = addresses, workspace(np.float32(0), N, (True,))
     for m in range(begin, end):
-        source = row_at(x, model, m * stride, N)
-        for i in range(N):
-            values[i] = widen(source[i])
+        widen_run(row_at(x, model, m * stride, N), values)
         rotate(values, rotation)
         encode_row(values, codes + m * N, scales + 4 * m, numbers)
     release(memory)

@@ -62,6 +62,8 @@ def _encode(x: Any, into: Any, largest: Any, mantissa: Any, bias: Any) -> Any:
 
 @by_type
 def decode(code: Any, mantissa: Any) -> Any:
+    """As float32. INT8 codes, and values that are decoded already, stand for themselves."""
+
     def floating(code: Any, mantissa: Any) -> Any:
         """e5m2 is the top of a float16. e4m3 is one place lower, and so 256 times too small, and has its own NaN."""
         e4m3 = mantissa == 3
@@ -69,7 +71,7 @@ def decode(code: Any, mantissa: Any) -> Any:
         carry = i16(i16(bits + i16(0x80)) & i16(0x4000 if e4m3 else 0))
         return widen(i16(bits | carry)) * f32(256 if e4m3 else 1)
 
-    return (lambda code, mantissa: f32(code)) if code == types.int8 else floating
+    return floating if code == types.uint8 else lambda code, mantissa: f32(code)
 
 
 @inline

@@ -130,6 +130,13 @@ def widen(stored: Any) -> Any:
     return lambda stored: stored
 
 
+@inline
+def widen_run(source: Any, target: Any) -> None:
+    """Fill `target` with the values that `source` stores. Unlike `cpu_rows.fetch`, it needs no padding."""
+    for i in range(len(target)):
+        target[i] = widen(source[i])
+
+
 @by_type
 def narrow(value: Any, into: Any) -> Any:
     """`value` rounded to nearest even, as array `into` stores it."""

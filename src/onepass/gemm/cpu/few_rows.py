@@ -11,7 +11,7 @@ from onepass.gemm.cpu.finish import Epilogue, finish
 from onepass.gemm.cpu.operand import Operand, decode_run, read_row, scale_of
 from onepass.quant.cpu_math import code_model, decode
 from onepass.runtime.cpu_compile import kernel
-from onepass.runtime.cpu_math import add_any_order, by_type, f32, i32, row
+from onepass.runtime.cpu_math import add_any_order, by_type, f32, i32, row, widen_run
 from onepass.runtime.cpu_rows import release, row_at, workspace
 from onepass.runtime.cpu_threads import spreading
 from onepass.runtime.layout import cdiv
@@ -22,13 +22,12 @@ MOST_ROWS = 12
 @by_type
 def _read(target: Any, address: Any, of: Any, m: Any) -> Any:
     def integers(target: Any, address: int, of: Operand, m: int) -> None:
-        source = row_at(address, np.int8(0), m * of.stride, len(target))
-        for k in range(len(target)):
-            target[k] = source[k]
+        widen_run(row_at(address, np.int8(0), m * of.stride, len(target)), target)
 
-    return (
-        integers if target.dtype == types.int16 else lambda target, address, of, m: read_row(target, address, of, m, 0)
-    )
+    def floats(target: Any, address: int, of: Operand, m: int) -> None:
+        read_row(target, address, of, m, 0)
+
+    return integers if target.dtype == types.int16 else floats
 
 
 @by_type
@@ -39,19 +38,13 @@ def _dot(values: Any, weights: Any, mantissa: Any) -> Any:
             total = i32(total + i32(i32(values[k]) * i32(weights[k])))
         return total
 
-    def codes(values: Any, weights: Any, mantissa: int) -> Any:
+    def floats(values: Any, weights: Any, mantissa: int) -> Any:
         total = f32(0)
         for k in range(len(weights)):
             total = add_any_order(total, values[k] * decode(weights[k], mantissa))
         return total
 
-    def floats(values: Any, weights: Any, mantissa: int) -> Any:
-        total = f32(0)
-        for k in range(len(weights)):
-            total = add_any_order(total, values[k] * weights[k])
-        return total
-
-    return integers if values.dtype == types.int16 else floats if weights.dtype == types.float32 else codes
+    return integers if values.dtype == types.int16 else floats
 
 
 @kernel
@@ -77,19 +70,13 @@ def gemm_few_rows(
                 n = half * e.N + left + i
                 for block in range(blocks):
                     k, depth = block * step, min(step, K - block * step)
-                    codes, scale = (
-                        row_at(addresses[2], models[1], n * w.stride + k, depth),
-                        scale_of(addresses[3], w, n, k),
-                    )
+                    codes = row_at(addresses[2], models[1], n * w.stride + k, depth)
+                    scale, decoded = scale_of(addresses[3], w, n, k), row(working[0], 0, 0, depth)
                     if decoding:
-                        decode_run(codes, working[0], w.mantissa)
+                        decode_run(codes, decoded, w.mantissa)
                     for m in range(M):
                         values = row(inputs, m * K + k, 1, depth)
-                        total = (
-                            _dot(values, row(working[0], 0, 0, depth), 0)
-                            if decoding
-                            else _dot(values, codes, w.mantissa)
-                        )
+                        total = _dot(values, decoded, 0) if decoding else _dot(values, codes, w.mantissa)
                         sums[(2 * m + half) * cols + i] += total * (scales[block * M + m] * scale)
         for m in range(M):
             finish(row(sums, 2 * m, cols, width), row(sums, 2 * m + 1, cols, width), m, left, addresses, e, working)

@@ -11,7 +11,7 @@ from onepass.activation.constants import GATED, PLAIN
 from onepass.activation.cpu_math import activate
 from onepass.quant.constants import FORMATS
 from onepass.quant.cpu_math import encode_row
-from onepass.runtime.cpu_math import f32, inline, outline, row
+from onepass.runtime.cpu_math import f32, outline, row, widen_run
 from onepass.runtime.cpu_rows import KINDS, fetch, put, row_at
 
 _FLOAT64, _CODES, _RAW = KINDS[torch.float64], -1, -2
@@ -43,16 +43,10 @@ def epilogue(extras: Sequence[Tensor | None], output: Tensor, activation: str | 
     )  # fmt: skip
 
 
-@inline
-def _assign(source: Any, target: Any) -> None:
-    for n in range(len(target)):
-        target[n] = source[n]
-
-
 @outline
 def _read(target: Any, address: int, kind: int, start: int) -> None:
     if kind == _FLOAT64:
-        _assign(row_at(address, 0.0, start, len(target)), target)
+        widen_run(row_at(address, 0.0, start, len(target)), target)
     else:
         fetch(target, address, kind, start, -0.0)
 
@@ -60,7 +54,7 @@ def _read(target: Any, address: int, kind: int, start: int) -> None:
 @outline
 def _biased(values: Any, sums: Any, bias: int, kind: int, start: int) -> None:
     if not bias:
-        _assign(sums, values)
+        widen_run(sums, values)
         return
     _read(values, bias, kind, start)
     for n in range(len(values)):
@@ -72,7 +66,7 @@ def finish(sums: Any, up_sums: Any, m: int, left: int, addresses: Any, e: Epilog
     """`sums` are of row `m` from column `left`, which for codes is a multiple of 128. `working` is two such rows."""
     (bias, gate, residual, out, out_scale), width, start = addresses[4:], len(sums), m * e.N + left
     if e.out_kind == _RAW:
-        _assign(sums, row_at(out, np.int32(0), start, width))
+        widen_run(sums, row_at(out, np.int32(0), start, width))
         return
     values, other = row(working[0], 0, 0, width), row(working[1], 0, 0, width)
     _biased(values, sums, bias, e.bias_kind, left)
@@ -94,6 +88,6 @@ def finish(sums: Any, up_sums: Any, m: int, left: int, addresses: Any, e: Epilog
             strip = m * ((e.N + 127) // 128) + (left + n) // 128
             encode_row(row(values, n, 1, min(128, width - n)), out + start + n, out_scale + 4 * strip, e.numbers)
     elif e.out_kind == _FLOAT64:
-        _assign(values, row_at(out, 0.0, start, width))
+        widen_run(values, row_at(out, 0.0, start, width))
     else:
         put(values, out, e.out_kind, start)

@@ -8,7 +8,7 @@ import torch
 
 from onepass.quant.constants import FORMATS
 from onepass.quant.cpu_math import decode, scale_at
-from onepass.runtime.cpu_math import f32, inline, outline, widen
+from onepass.runtime.cpu_math import f32, inline, outline, widen_run
 from onepass.runtime.cpu_rows import row_at
 
 _INT8, _FP8, _BFLOAT16, _FLOAT16 = range(4)
@@ -36,12 +36,6 @@ def decode_run(source: Any, target: Any, mantissa: int) -> None:
         target[k] = decode(source[k], mantissa)
 
 
-@inline
-def _widen_run(source: Any, target: Any) -> None:
-    for k in range(len(source)):
-        target[k] = widen(source[k])
-
-
 @outline
 def read_row(target: Any, address: int, of: Operand, m: int, k: int) -> None:
     """Fill `target` with the unscaled values of row `m`, from term `k` on."""
@@ -51,9 +45,9 @@ def read_row(target: Any, address: int, of: Operand, m: int, k: int) -> None:
     elif of.kind == _FP8:
         decode_run(row_at(address, np.uint8(0), start, count), target, of.mantissa)
     elif of.kind == _BFLOAT16:
-        _widen_run(row_at(address, np.uint16(0), start, count), target)
+        widen_run(row_at(address, np.uint16(0), start, count), target)
     else:
-        _widen_run(row_at(address, np.int16(0), start, count), target)
+        widen_run(row_at(address, np.int16(0), start, count), target)
 
 
 @inline
