@@ -87,6 +87,15 @@ def path(tmp_path):
 # Our own format
 
 
+@pytest.mark.parametrize("inputs, scale", [("row", 0.01), (0.01, None)])
+def test_an_input_scale_that_was_assigned_or_removed_is_saved_so(path, inputs, scale):
+    model, x = converted(inputs=inputs), torch.randn(3, K, device=DEVICE)
+    model[0].input_scale = scale and torch.tensor(scale, device=DEVICE)
+    onepass.save_quantized(model, path)
+    onepass.load_quantized(other := network(), path)
+    assert same_state(model, other) and torch.equal(model(x), other(x))
+
+
 def test_a_version_1_file_spelled_out_by_hand(path):
     about = """{"version": 1, "fused": false, "tied": {"c.weight": "b.weight"}, "layers": {
         "a": {"per": "row", "inputs": "row", "rotation": 4, "dtype": "float32"},

@@ -277,6 +277,15 @@ def test_later_changes_are_followed(change):
     assert error(output(model, args), unfused(model, args)) < 1e-6 < 0.05 < error(output(model, args), before)
 
 
+def test_an_input_scale_that_is_assigned_acts_as_one_that_was_given():
+    model, args = converted("GPT2")
+    before, mlp = output(model, args), model.transformer.h[0].mlp
+    mlp.c_fc.input_scale = torch.tensor(1e-3, device=DEVICE)
+    assigned = output(model, args)
+    mlp.c_fc = QuantLinear.from_quantized(mlp.c_fc.weight, mlp.c_fc.bias, inputs=1e-3)
+    assert torch.equal(assigned, output(model, args)) and error(assigned, before) > 0.05
+
+
 def test_cross_attention():
     model, args = converted("GPT2", add_cross_attention=True)
     other = {"encoder_hidden_states": randn(2, 3, 64)}

@@ -42,12 +42,12 @@ def fusable(*layers: Any) -> bool:
 
 def read_alike(first: QuantLinear, *others: QuantLinear) -> bool:
     """Whether one quantised input serves them all."""
-    kinds = [(each.inputs, each.rotation, member(each, "codes").dtype == torch.int8) for each in (first, *others)]
-    return all(kind == kinds[0] for kind in kinds) and (first.inputs != "stored" or not others)
+    kinds = [(each._scaling(), each.rotation, member(each, "codes").dtype == torch.int8) for each in (first, *others)]
+    return all(kind == kinds[0] for kind in kinds) and (first._scaling() != "stored" or not others)
 
 
 def _input_codes(layer: QuantLinear | None) -> torch.dtype | None:
-    return None if layer is None or layer.inputs != "row" else input_codes(member(layer, "codes"))
+    return None if layer is None or layer._scaling() != "row" else input_codes(member(layer, "codes"))
 
 
 def normed(

@@ -152,9 +152,9 @@ class QuantLinear(Module):
     def weight(self) -> Quantized:
         return unchecked(member(self, "codes"), member(self, "scale"), self.per, self._dtype, self.rotation)
 
-    def _measures(self) -> bool:
-        """Whether each token gets a scale of its own."""
-        return self.inputs is not None and self._buffers["input_scale"] is None
+    def _scaling(self) -> str | None:
+        """`inputs` as it is now: `input_scale` may have been assigned or removed since the layer was made."""
+        return self.inputs and ("row" if self._buffers["input_scale"] is None else "stored")
 
     def _encoded(self, input: Tensor | Quantized) -> Tensor | Quantized:
         if isinstance(input, Quantized):
@@ -170,7 +170,7 @@ class QuantLinear(Module):
     ) -> Any:  # fmt: skip
         """With `scaled_linear`'s epilogue, but no adapters and no gradient."""
         dtype, bias = out_dtype or result_type(input), member(self, "bias")
-        if isinstance(input, Quantized) or not self._measures():
+        if isinstance(input, Quantized) or self._scaling() != "row":
             return scaled_linear(
                 self._encoded(input), self.weight, bias, activation=activation, gate=gate, residual=residual,
                 out_dtype=dtype, quantize_to=quantize_to,
@@ -204,7 +204,7 @@ class QuantLinear(Module):
 
     def forward(self, input: Tensor | Quantized) -> Tensor:
         """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
-        bias, simple = member(self, "bias"), self._measures() and not member(self, "adapters")._modules
+        bias, simple = member(self, "bias"), self._scaling() == "row" and not member(self, "adapters")._modules
         if simple and type(input) is Tensor and not wants_grad(input, bias):
             return self._product(input)  # which makes the checks, the first time
         _check(input, member(self, "codes"), self.rotation)
@@ -215,7 +215,7 @@ class QuantLinear(Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        return f"{sizes}, {self.codes.dtype}, per={self.per!r}, inputs={self.inputs!r}, rotation={self.rotation}"
+        return f"{sizes}, {self.codes.dtype}, per={self.per!r}, inputs={self._scaling()!r}, rotation={self.rotation}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casts pass integers by, so codes and scales go through as those."""

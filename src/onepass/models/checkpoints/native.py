@@ -33,7 +33,7 @@ def _settings(name: str, layer: QuantLinear) -> dict[str, Any]:
         raise ValueError(f"{dotted(name, 'scale')} must be finite, but the layer's weight held a NaN or an infinity")
     per = next(text for text, per in _PER.items() if per == layer.per)
     dtype = str(layer.weight.dtype).removeprefix("torch.")
-    return {"per": per, "inputs": layer.inputs, "rotation": layer.rotation, "dtype": dtype}
+    return {"per": per, "inputs": layer._scaling(), "rotation": layer.rotation, "dtype": dtype}
 
 
 def _once_each(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
