@@ -65,6 +65,13 @@ def test_gathering_by_the_reference_keeps_subnormals_where_additions_flush_them(
     assert oracles.same_bits(got, tiny)
 
 
+def test_sums_keep_subnormals_and_repeat_their_bits(on):
+    tiny = on([[1], [2], [4]], torch.int32).view(torch.float32)
+    assert onepass.pool_neighbors(tiny, on([[0, 2, 1, 2]]), "sum").view(torch.int32).item() == 11
+    features, indices = on.randn(50, 4), on(torch.randint(50, (3, 5 if on.interpreted else 5000)))
+    assert torch.equal(*(onepass.pool_neighbors(features, indices, "sum") for _ in range(2)))
+
+
 def test_a_wrong_index_that_cannot_be_checked_reads_nan(on, monkeypatch):
     monkeypatch.setattr(clouds, "readable", lambda values: False)
     features, indices = on.randn(2, 3, 2).requires_grad_(), on([[[3], [-2]], [[2**32], [0]]])

@@ -21,6 +21,13 @@ def _edges(indices: Tensor, offsets: Tensor | None, B: int, P: int) -> tuple[Ten
     return owner, rows, flat != -1, count
 
 
+def _sums(values: Tensor, owner: Tensor, count: int) -> Tensor:
+    total = values.new_full((count, values.shape[1]), -0.0)
+    if values.is_cuda:  # where index_add is atomic, so that it adds in any order and flushes subnormals
+        return total.index_put((owner,), values, accumulate=True)
+    return total.index_add(0, owner, values)
+
+
 def pool_lists(
     features: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, reduce: str, keep: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -34,8 +41,8 @@ def pool_lists(
     if reduce in ("sum", "mean"):
         values = torch.where(real[:, None], table[rows], -0.0)
         values = values if weights is None else values * torch.where(real, weights.flatten(), 1)[:, None]
-        gathering = offsets is None and indices.shape[-1] == 1  # which keeps subnormals, as a GPU's index_add does not
-        pooled = values if gathering else table.new_full((count, C), -0.0).index_add(0, owner, values)
+        gathering = offsets is None and indices.shape[-1] == 1  # which adds nothing, so keeps every bit
+        pooled = values if gathering else _sums(values, owner, count)
         pooled = pooled / counts.clamp(min=1)[:, None] if reduce == "mean" else pooled
     else:
         seen = torch.where(real[:, None], table.detach()[rows] * (1 if reduce == "max" else -1), -torch.inf)
