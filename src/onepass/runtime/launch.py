@@ -120,7 +120,7 @@ class Launch:
         """Launches `compiled` on tensors like these, unless one is misaligned."""
         present = [i for i, tensor in enumerate(tensors) if tensor is not None]
         bare = _bare_launcher(compiled)
-        spelt, visible = self.spelt(tensors, compiled if bare else None)
+        spelt, visible = self.spelt(tensors, compiled, bare is not None)
         options = (compiled.run.launch_cooperative_grid, compiled.run.launch_pdl, None, None) if bare else ()
         return function(
             listed(names("t", tensors)), *(f"a{i} = t{i}.data_ptr()" for i in present),
@@ -150,10 +150,10 @@ class Launch:
         """The tensors as the compiled kernel's launcher should see them."""
         return addresses
 
-    def spelt(self, tensors: tuple[Tensor | None, ...], bare: Any) -> tuple[list[str], dict[str, Any]]:
+    def spelt(self, tensors: tuple[Tensor | None, ...], compiled: Any, bare: bool) -> tuple[list[str], dict[str, Any]]:
         """`arguments` as expressions in the tensors t0, t1... and their addresses a0, a1..., and what else they use.
 
-        `bare` is the compiled kernel, if they are for its `_bare_launcher`.
+        `bare` says that they are for the `_bare_launcher` of `compiled`.
         """
         return names("a", tensors, "0"), {}
 

@@ -93,12 +93,12 @@ class HopperLaunch(Launch):
     def arguments(self, addresses: list[Any], tensors: tuple[Tensor | None, ...]) -> list[Any]:
         return self._described(tensors) + addresses[5:]
 
-    def spelt(self, tensors: tuple[Tensor | None, ...], bare: Any) -> tuple[list[str], dict[str, Any]]:
+    def spelt(self, tensors: tuple[Tensor | None, ...], compiled: Any, bare: bool) -> tuple[list[str], dict[str, Any]]:
         which = [*((1, 0) if self._swap else (0, 1)), *[len(tensors) - 2] * self._staged]
-        form = "*encode({0}, a{1}, t{1}, bare)" if bare else "describe({0}, t{1})"
+        form = "*encode({0}, a{1}, t{1}, compiled)" if bare else "describe({0}, t{1})"
         described = [form.format(*pair) for pair in enumerate(which)] + ["None"] * (5 - len(which))
-        visible = {"describe": self._describe, "encode": self._encode, "bare": bare}
-        return described + super().spelt(tensors, bare)[0][2:], visible
+        visible = {"describe": self._describe, "encode": self._encode, "compiled": compiled}
+        return described + super().spelt(tensors, compiled, bare)[0][2:], visible
 
     def operands(self, tensors: tuple[Tensor | None, ...]) -> list[Any]:
         plain = super().operands(tensors)
