@@ -11,6 +11,7 @@ import laspy
 import numpy as np
 import pytest
 import torch
+from conftest import GPU
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
@@ -59,6 +60,8 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     results = json.loads((tmp_path / "times.json").read_text())["results"]
     peers = dict.fromkeys(["QuantLinear", "QuantMLP", "quantize_model"], "bf16")
     peers |= {"ball_query": "cdist + topk", "radius_graph": "cKDTree", "knn": "cKDTree", "SetAbstraction": "grouped"}
+    if GPU:  # SciPy runs only beside the CPU's kernels, which leaves radius_graph without a peer
+        peers |= {"knn": "cdist + topk", "radius_graph": "onepass"}
     for name in [*(set(run.OPS) - {"gemm"}), "scaled_linear"]:
         result = next(result for result in results if result["work"].startswith(name))
         assert result["error"] <= result["tolerance"] and {"onepass", peers.get(name, "eager")} <= set(
