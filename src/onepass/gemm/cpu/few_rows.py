@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numba import types
 
-from onepass.gemm.cpu.finish import Epilogue, finish
+from onepass.gemm.cpu.finish import STRIP_COLS, Epilogue, finish
 from onepass.gemm.cpu.operand import Operand, decode_run, read_row, scale_of
 from onepass.quant.cpu_math import code_model, decode
 from onepass.runtime.cpu_compile import kernel
@@ -87,6 +87,6 @@ def gemm_few_rows(
 
 def bind(like: Sequence[Any], a: Operand, w: Operand, e: Epilogue, M: int, step: int) -> Callable[..., None]:
     value = np.int16(0) if like[0].dtype == torch.int8 else np.float32(0)
-    code, cols = code_model(like[2].dtype), 32 if like[8] is None else 128
+    code, cols = code_model(like[2].dtype), 32 if like[8] is None else STRIP_COLS
     work = cols * e.halves * M * (a.K // 4 + 16)
     return spreading(gemm_few_rows, cdiv(e.N, cols), work, like, ((value, code), a, w, e, M, step, cols))

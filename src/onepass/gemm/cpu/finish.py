@@ -9,12 +9,13 @@ from torch import Tensor
 
 from onepass.activation.constants import GATED, PLAIN
 from onepass.activation.cpu_math import activate
-from onepass.quant.constants import FORMATS
+from onepass.quant.constants import FORMATS, STRIP
 from onepass.quant.cpu_math import encode_row
 from onepass.runtime.cpu_math import f32, outline, row, widen_run
 from onepass.runtime.cpu_rows import KINDS, fetch, put, row_at
 
 _FLOAT64, _CODES, _RAW = KINDS[torch.float64], -1, -2
+STRIP_COLS = STRIP[1]
 
 
 class Epilogue(NamedTuple):
@@ -63,7 +64,7 @@ def _biased(values: Any, sums: Any, bias: int, kind: int, start: int) -> None:
 
 @outline
 def finish(sums: Any, up_sums: Any, m: int, left: int, addresses: Any, e: Epilogue, working: Any) -> None:
-    """`sums` are of row `m` from column `left`, which for codes is a multiple of 128. `working` is two such rows."""
+    """`sums` are of row `m` from column `left`, which for codes starts a strip. `working` is two such rows."""
     (bias, gate, residual, out, out_scale), width, start = addresses[4:], len(sums), m * e.N + left
     if e.out_kind == _RAW:
         widen_run(sums, row_at(out, np.int32(0), start, width))
@@ -84,9 +85,9 @@ def finish(sums: Any, up_sums: Any, m: int, left: int, addresses: Any, e: Epilog
         for n in range(width):
             values[n] += other[n]
     if e.out_kind == _CODES:
-        for n in range(0, width, 128):
-            strip = m * ((e.N + 127) // 128) + (left + n) // 128
-            encode_row(row(values, n, 1, min(128, width - n)), out + start + n, out_scale + 4 * strip, e.numbers)
+        for n in range(0, width, STRIP_COLS):
+            strip = m * ((e.N + STRIP_COLS - 1) // STRIP_COLS) + (left + n) // STRIP_COLS
+            encode_row(row(values, n, 1, min(STRIP_COLS, width - n)), out + start + n, out_scale + 4 * strip, e.numbers)
     elif e.out_kind == _FLOAT64:
         widen_run(values, row_at(out, 0.0, start, width))
     else:
