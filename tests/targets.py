@@ -15,7 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITCallable
 
-from onepass.runtime import backends, device, launch
+from onepass.runtime import backends, device
+from onepass.runtime.gpu import launch
 
 DEVICES = {
     gpu.arch: gpu

@@ -22,8 +22,8 @@ from torch import nn
 from typer.testing import CliRunner
 
 import onepass
+from onepass.checkpoints import patterns
 from onepass.cli import app
-from onepass.models.checkpoints import patterns
 from onepass.nn import QuantLinear
 
 DEVICE = "cuda" if GPU else "cpu"

@@ -8,7 +8,7 @@ from test_gemm import E4M3, INT8, check, operand
 
 from onepass.gemm import plan as planner
 from onepass.gemm.problem import Problem
-from onepass.quant.constants import FORMATS
+from onepass.quant.formats import format_of
 from onepass.runtime.device import Device, facts
 
 launcher = pytest.importorskip("onepass.gemm.gpu.launcher")
@@ -17,7 +17,7 @@ from kinds import KINDS, problem_of  # noqa: E402
 from targets import DEVICES  # noqa: E402
 
 RX_9070_XT, H100 = DEVICES["gfx1201"], DEVICES["sm_90"]
-PLAIN = [Problem(FORMATS[dtype], FORMATS[dtype]) for dtype in (E4M3, INT8)]
+PLAIN = [Problem(format_of(dtype), format_of(dtype)) for dtype in (E4M3, INT8)]
 
 
 def run(on, kind, plan, M, N, K):

@@ -12,7 +12,7 @@ from torch import nn
 
 import onepass
 from onepass import lora
-from onepass.models.checkpoints import patterns
+from onepass.checkpoints import patterns
 from onepass.nn import QuantLinear
 
 DEVICE = "cuda" if GPU else "cpu"

@@ -21,9 +21,9 @@ from torch import nn
 
 import onepass
 from onepass.models import convert
-from onepass.models.blocks.rotary import rotary_into
 from onepass.nn import QuantLinear
 from onepass.nn.linear import Adapter, weight_of
+from onepass.rotary import rotary_into
 
 DEVICE = "cuda" if GPU else "cpu"
 FP8, INT8 = torch.float8_e4m3fn, torch.int8

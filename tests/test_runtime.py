@@ -10,7 +10,10 @@ import torch
 from oracles import same_bits
 
 import onepass
-from onepass.runtime import backends, cpu_compile, cpu_rows, cpu_threads
+from onepass.runtime import backends
+from onepass.runtime.cpu import compile as cpu_compile
+from onepass.runtime.cpu import rows as cpu_rows
+from onepass.runtime.cpu import threads as cpu_threads
 
 
 def python(code, **env):
@@ -50,7 +53,7 @@ import torch, onepass, numba.core.caching
 numba.core.caching.CacheImpl._locator_classes = []
 x = torch.arange(-32768, 32768).short().view(torch.float16)
 got, expected = onepass.geglu(x, x.flip(0)), onepass.geglu(x.float(), x.flip(0).float()).half()
-print(onepass.runtime.cpu_math.NATIVE_HALF, bool(((got == expected) | (got.isnan() & expected.isnan())).all()))
+print(onepass.runtime.cpu.math.NATIVE_HALF, bool(((got == expected) | (got.isnan() & expected.isnan())).all()))
 """
     native, equal = python(code, NUMBA_CPU_NAME="generic")
     assert equal == "True" and native == str(os.uname().machine in ("arm64", "aarch64"))

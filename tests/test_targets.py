@@ -6,7 +6,6 @@ Each target is built by this file run as a script, in a process without the inte
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -16,9 +15,7 @@ import torch
 
 pytest.importorskip("triton")
 
-import record
 import targets
-from record import once_for_these_sources
 
 import onepass
 from onepass.gemm.ops import with_low_rank
@@ -47,8 +44,7 @@ def build(what, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1201"])
-@once_for_these_sources
-def test_every_kernel_compiles(arch, pytestconfig):
+def test_every_kernel_compiles(arch):
     built = build("families", arch)
     assert {kernel["name"] for kernel in built} == {
         "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
@@ -64,8 +60,7 @@ def test_every_kernel_compiles(arch, pytestconfig):
 
 
 @pytest.mark.parametrize("arch", targets.DEVICES)
-@once_for_these_sources
-def test_no_product_spills_and_each_uses_the_matrix_unit(arch, pytestconfig):
+def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
     built = build("products", arch)
     assert len(built) >= 6
     assert [kernel for kernel in built if kernel["spilled"] or not kernel["multiplies"]] == []
@@ -79,24 +74,13 @@ def test_the_largest_fp8_tile_compiles(arch):
     assert built and all(kernel["multiplies"] and not kernel["spilled"] for kernel in built)
 
 
-def test_a_changed_kernel_or_planner_is_compiled_again(tmp_path):
-    package = shutil.copytree(record.PACKAGE, tmp_path / "onepass", ignore=shutil.ignore_patterns("__pycache__"))
-    seen = {record.digest(package)}
-    for name in "gemm/gpu/hopper/ring.py", "gemm/plan/portable.py", "runtime/gpu_math.py", "points/gpu/grid.py":
-        (package / name).write_text("")
-        seen.add(record.digest(package))
-    assert len(seen) == 5
-
-
-@once_for_these_sources
-def test_the_hopper_kernel_builds_with_each_main_loop(pytestconfig):
+def test_the_hopper_kernel_builds_with_each_main_loop():
     """The quick check that CI repeats with the newest Triton."""
     built = build("largest", "sm_90")
     assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) == 5
 
 
-@once_for_these_sources
-def test_a_low_rank_term_is_added_in_the_kernel_without_spills(pytestconfig):
+def test_a_low_rank_term_is_added_in_the_kernel_without_spills():
     assert [(kernel["name"], kernel["spilled"]) for kernel in build("low-rank", "sm_90")] == [("gemm_hopper", 0)]
 
 
@@ -117,8 +101,8 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 
 def _families():
-    from onepass.models.blocks.rotary import rotary_into
     from onepass.points.gpu import balls
+    from onepass.rotary import rotary_into
 
     def both_ways(function, *tensors):
         result = function(*(tensor.requires_grad_() for tensor in tensors))

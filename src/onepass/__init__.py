@@ -6,8 +6,9 @@ private.
 
 from onepass import lora, nn, norm
 from onepass.activation import geglu, gelu, gelu_tanh, swiglu
+from onepass.checkpoints import load_quantized, save_quantized
 from onepass.gemm import scaled_linear
-from onepass.models import accelerate, load_quantized, quantize_model, save_quantized
+from onepass.models import accelerate, quantize_model
 from onepass.norm import ada_layer_norm, add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from onepass.points import (
     PointIndex,
@@ -22,7 +23,7 @@ from onepass.points import (
     voxel_downsample,
 )
 from onepass.quant import Quantized, dequantize, quantize
-from onepass.runtime.backends import FallbackWarning
+from onepass.runtime.compat import FallbackWarning
 from onepass.runtime.control import backend, explain
 
 __version__ = "0.1.0"

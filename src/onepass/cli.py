@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 import onepass
 from onepass.bench import gemm, report, run
-from onepass.models.checkpoints import files, pretrained
+from onepass.checkpoints import files, pretrained
 from onepass.models.report import Report
 from onepass.nn.linear import QuantLinear, weight_of
 from onepass.runtime import backends

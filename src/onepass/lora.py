@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch.nn import Module, Parameter
 
+from onepass.checkpoints import peft
+from onepass.checkpoints.files import PathLike, brief_errors
 from onepass.models import adapters
-from onepass.models.checkpoints import peft
-from onepass.models.checkpoints.files import PathLike, brief_errors
 from onepass.models.names import unwrapped
 from onepass.nn.linear import Adapter, QuantLinear
 from onepass.runtime import checks

@@ -17,7 +17,7 @@ from onepass.activation.constants import (
     LINEAR,
     PLAIN,
 )
-from onepass.runtime.cpu_math import bits_of, by_type, float_of, fma, inline, like
+from onepass.runtime.cpu.math import bits_of, by_type, float_of, fma, inline, like
 
 _LOG2_E, _DENSITY = 1 / math.log(2), math.sqrt(0.5 / math.pi)
 _TANH_LIMIT, _ERF_LIMIT, _SILU_LIMIT = (LIMITS[name] for name in PLAIN)

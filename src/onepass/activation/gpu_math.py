@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from onepass.activation import constants
-from onepass.runtime.gpu_math import constant, min_nan, reciprocal
+from onepass.runtime.gpu.math import constant, min_nan, reciprocal
 
 _LINEAR, _CUBIC, _ERF_P = tl.constexpr(constants.LINEAR), tl.constexpr(constants.CUBIC), tl.constexpr(constants.ERF_P)
 _TANH_LIMIT, _ERF_LIMIT, _SILU_LIMIT = (tl.constexpr(constants.LIMITS[name]) for name in constants.PLAIN)

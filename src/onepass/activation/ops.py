@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import CODE_TYPES
+from onepass.quant.formats import CODE_TYPES
 from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
 from onepass.runtime.layout import dense_like

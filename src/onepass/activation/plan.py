@@ -1,7 +1,7 @@
 """Launch configurations for the activation kernels."""
 
 from onepass.runtime.device import Device
-from onepass.runtime.tiling import Tiling, elementwise
+from onepass.runtime.gpu.tiling import Tiling, elementwise
 
 
 def activation(M: int, N: int, itemsize: int, inputs: int, gpu: Device) -> Tiling:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from onepass.activation.constants import GATED, PLAIN
 from onepass.gemm.constants import MAX_CODES, MAX_INT32_TERMS, MAX_SIZE
-from onepass.quant.constants import CODE_TYPES, STRIP, TENSOR, scale_shape
+from onepass.quant.constants import STRIP, STRIP_PER, TENSOR, scale_shape
+from onepass.quant.formats import CODE_TYPES
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.operator import Operator, define_alias
@@ -165,7 +166,7 @@ def scaled_linear(
         (codes, a_scale, w.codes, w.scale, bias, gate, residual),
         (kind, w.per, w.rotation, activation, out_dtype, quantize_to, accumulate),
     )
-    return result if quantize_to is None else unchecked(result, scale, STRIP, out_dtype)
+    return result if quantize_to is None else unchecked(result, scale, STRIP_PER, out_dtype)
 
 
 def with_low_rank(a: Quantized | Tensor, w: Quantized, bias: Tensor | None, low: Tensor, up: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onepass.gemm.constants import MAX_INT32_TERMS
-from onepass.quant.constants import Format
+from onepass.quant.formats import Format
 
 
 @dataclass(frozen=True)

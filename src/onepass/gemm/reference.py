@@ -10,7 +10,8 @@ from torch import Tensor
 
 from onepass.activation.constants import GATED
 from onepass.activation.reference import activate
-from onepass.quant.constants import FORMATS, STRIP
+from onepass.quant.constants import STRIP
+from onepass.quant.formats import CODE_TYPES
 from onepass.quant.reference import quantize, spread
 
 
@@ -48,7 +49,7 @@ def scaled_linear(
         z = z * gate.float()
     if residual is not None:
         z = z + residual.float()
-    return quantize(z, dtype, STRIP) if dtype in FORMATS else (z.to(dtype), None)
+    return quantize(z, dtype, STRIP) if dtype in CODE_TYPES else (z.to(dtype), None)
 
 
 def low_rank_linear(*args: Any) -> Tensor:

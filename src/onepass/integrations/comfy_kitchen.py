@@ -13,8 +13,8 @@ from comfy_kitchen.constraints import ExactDims, FunctionConstraints, MinDims, P
 from torch import Tensor
 
 from onepass import Quantized, dequantize, gelu_tanh, quantize, rms_norm, scaled_linear, swiglu
+from onepass.checkpoints.layers import mirror
 from onepass.gemm.constants import MAX_CODES, MAX_SIZE
-from onepass.models.checkpoints.layers import mirror
 from onepass.quant.constants import ROTATIONS
 from onepass.runtime.operator import wants_grad
 

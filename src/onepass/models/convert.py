@@ -15,7 +15,7 @@ from onepass.models.report import Report, described
 from onepass.models.swap import accelerate
 from onepass.models.trace import Unknown
 from onepass.nn.linear import QuantLinear
-from onepass.quant.constants import CODE_TYPES
+from onepass.quant.formats import CODE_TYPES
 from onepass.runtime import checks
 
 

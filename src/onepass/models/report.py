@@ -3,15 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import torch
-
 from onepass.nn.linear import QuantLinear
-from onepass.quant.constants import FORMATS
 
 
 def described(layer: QuantLinear) -> str:
-    kind = "INT8" if layer.codes.dtype == torch.int8 else f"FP8 {FORMATS[layer.codes.dtype].name}"
-    return kind + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
+    return layer.weight.format.label + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
 
 
 @dataclass(repr=False)

@@ -14,6 +14,7 @@ from onepass.nn.linear import QuantLinear, member, result_type
 from onepass.norm import operators
 from onepass.quant import Quantized
 from onepass.quant.quantized import unchecked
+from onepass.runtime.layout import end_to_end
 from onepass.runtime.shortcut import Shortcut
 
 _GATED_FORM = {plain: gated for gated, plain in GATED.items()}
@@ -61,16 +62,6 @@ def normed(
     else:
         result, total, _, scale = _norm(tensors, (*settings, codes or x.dtype, False))
     return unchecked(result, scale, "row", x.dtype, rotation) if codes else result, x if total is None else total
-
-
-def end_to_end(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.cat` of matrices, or a view if they already lie so."""
-    first, storage, at = parts[0], parts[0].untyped_storage(), parts[0].storage_offset()
-    for part in parts:
-        if part.untyped_storage() is not storage or part.storage_offset() != at or not part.is_contiguous():
-            return torch.cat(list(parts))
-        at += part.numel()
-    return first.as_strided((sum(map(len, parts)), first.shape[1]), (first.shape[1], 1))
 
 
 def join(*layers: Any) -> None:

@@ -12,7 +12,8 @@ from torch.nn import Module, Parameter
 from onepass.gemm.ops import scaled_linear, with_low_rank
 from onepass.gemm.quantising import Quantising, input_codes
 from onepass.quant import Quantized, dequantize, quantize
-from onepass.quant.constants import CODE_TYPES, STRIP, Per, group_of
+from onepass.quant.constants import STRIP_PER, Per, group_of
+from onepass.quant.formats import CODE_TYPES
 from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
@@ -177,7 +178,7 @@ class QuantLinear(Module):
             )  # fmt: skip
         tensors = input, member(self, "codes"), member(self, "scale"), bias, gate, residual
         result, scale, _, _ = _quantised_product(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
-        return result if quantize_to is None else unchecked(result, scale, STRIP, dtype)
+        return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
 
     def _factors(self, input: Tensor | Quantized) -> tuple[Any, Any]:
         """What all the adapters add is `low @ up.T`."""

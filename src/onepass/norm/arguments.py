@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onepass.norm.constants import MAX_WIDTH
-from onepass.quant.constants import CODE_TYPES
+from onepass.quant.formats import CODE_TYPES
 from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 from onepass.runtime.operator import wants_grad

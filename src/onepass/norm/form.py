@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from onepass.quant.constants import LEAST_SCALE, Format
+from onepass.quant.constants import LEAST_SCALE
+from onepass.quant.formats import Format
 from onepass.runtime import layout
 
 # How many rows of the input share one row of a weight, a bias or a gate.

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from onepass.runtime.device import Device
+from onepass.runtime.gpu.tiling import Rows, Tiling, cut_rows, held_rows
 from onepass.runtime.layout import cdiv, next_power_of_2
-from onepass.runtime.tiling import Rows, Tiling, cut_rows, held_rows
 
 SEGMENT = 4096  # of a row that is split between programs
 _LONGEST_STREAMED = 1 << 18  # bytes; a longer row would not stay in a multiprocessor's cache

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import FORMATS, LEAST_SCALE, ROW, TENSOR
+from onepass.quant.constants import LEAST_SCALE, ROW, TENSOR
 from onepass.quant.cpu_math import (
     code_model,
     decode,
@@ -18,13 +18,14 @@ from onepass.quant.cpu_math import (
     scale_at,
     scale_for,
 )
+from onepass.quant.formats import format_of
 from onepass.quant.matrix import as_matrix, matrix_sizes
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_math import SEGMENT, like, narrow, row, segment, widen, widen_run
-from onepass.runtime.cpu_pages import expect_write, expect_writes
-from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
-from onepass.runtime.cpu_threads import spread, spreading
+from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.math import SEGMENT, like, narrow, row, segment, widen, widen_run
+from onepass.runtime.cpu.pages import expect_write, expect_writes
+from onepass.runtime.cpu.rows import MODELS, release, row_at, workspace
+from onepass.runtime.cpu.threads import spread, spreading
 
 
 @kernel
@@ -123,7 +124,7 @@ def _convert(
         x, M, N, stride = as_matrix(values, group)
         expect_write(result)
         arrays = map(array, (x, layout.packed(scale), result))
-        sizes = N, stride, *group, *FORMATS[dtype].numbers
+        sizes = N, stride, *group, *format_of(dtype).encoding
         spread(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), *arrays, *sizes)
 
 
@@ -131,7 +132,7 @@ def _whole(x: Tensor, codes: Tensor, scale: Tensor) -> None:
     x, M, N, stride = as_matrix(x, TENSOR)
     maxima = np.empty(M * layout.cdiv(N, SEGMENT), np.int32)
     spread(quant_segment_maxima, len(maxima), min(N, SEGMENT), array(x), maxima, N, stride)
-    spread(quant_scales, 1, 1, maxima, array(scale), FORMATS[codes.dtype].largest)
+    spread(quant_scales, 1, 1, maxima, array(scale), format_of(codes.dtype).largest)
     encode(x, scale, codes.dtype, TENSOR, 1, codes)
 
 
@@ -145,7 +146,7 @@ def quantize(
         return lambda input, *results: plain(_to_encode(input, rotation), *results)
     if not group[0]:
         return _whole
-    (M, N, stride), like, numbers = matrix_sizes(input, group), (input, *results), FORMATS[dtype].numbers
+    (M, N, stride), like, numbers = matrix_sizes(input, group), (input, *results), format_of(dtype).encoding
     if rotation > 1:
         fill = spreading(quant_rotate_and_encode, M, 10 * N, like, (MODELS[input.dtype], N, stride, rotation, numbers))
     else:

@@ -7,7 +7,7 @@ import torch
 from numba import types
 
 from onepass.quant.constants import LEAST_SCALE, NAN_CODE
-from onepass.runtime.cpu_math import (
+from onepass.runtime.cpu.math import (
     bits_of,
     by_type,
     f32,
@@ -21,7 +21,7 @@ from onepass.runtime.cpu_math import (
     row,
     widen,
 )
-from onepass.runtime.cpu_rows import row_at
+from onepass.runtime.cpu.rows import row_at
 
 
 def code_model(dtype: torch.dtype) -> Any:

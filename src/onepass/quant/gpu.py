@@ -9,12 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.quant import gpu_math, plan
-from onepass.quant.constants import FORMATS, LEAST_SCALE
+from onepass.quant.constants import LEAST_SCALE
+from onepass.quant.formats import format_of
 from onepass.quant.gpu_math import decode, largest_magnitude, quotient, rotate, scale_for
 from onepass.quant.matrix import as_matrix, matrix_sizes
-from onepass.runtime import device, layout, tiling
-from onepass.runtime.gpu_math import aligned, begin, max_nan, tile
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime import device, layout
+from onepass.runtime.gpu import tiling
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import aligned, begin, max_nan, tile
 
 
 @triton.jit
@@ -140,7 +142,7 @@ def _converting(
     return Launch(
         quant_encode if encoding else quant_decode, index, (tiles.programs(M, N),), tiles.reason, M, N, stride,
         **tiles.constants, ALIGN=tiling.row_alignment(M, N, stride), GROUP_ROWS=group[0], GROUP_COLS=group[1],
-        FORMAT=FORMATS[dtype], NATIVE=native, **constants,
+        FORMAT=format_of(dtype), NATIVE=native, **constants,
     )  # fmt: skip
 
 
@@ -176,7 +178,7 @@ def _measuring(
                ROTATION=rotation),
         Launch(
             quant_scales, index, (scales,), "one program for each scale", programs // scales,
-            BLOCK=4096, FORMAT=FORMATS[dtype], num_warps=8,
+            BLOCK=4096, FORMAT=format_of(dtype), num_warps=8,
         ),
         _encoding(index, dtype, group, M, N, stride, rotation),
     )  # fmt: skip

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from onepass.quant import constants
-from onepass.runtime.gpu_math import constant, divide, max_nan, min_nan, reciprocal
-from onepass.runtime.gpu_rows import trimmed
+from onepass.runtime.gpu.math import constant, divide, max_nan, min_nan, reciprocal
+from onepass.runtime.gpu.rows import trimmed
 
 _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(constants.NAN_CODE)
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import CODE_TYPES, Per, check_rotation, group_of, scale_shape
+from onepass.quant.constants import Per, check_rotation, checked_per, group_of, scale_shape
+from onepass.quant.formats import CODE_TYPES
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.layout import dense_like
@@ -74,7 +75,7 @@ def quantize(
     shape that `per` implies, or one positive number for every group. A `rotation` of 4, 16, 64 or 256 first spreads
     each outlier over that many neighbours, by a Hadamard matrix; two operands with the same one keep their product.
     """
-    per = per if isinstance(per, str) else group_of(per)
+    per = per if isinstance(per, str) else checked_per(per)
     if scale is None:
         codes, measured = _measure((input,), (dtype, per, rotation))
         return unchecked(codes, measured, per, input.dtype, rotation)

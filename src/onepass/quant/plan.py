@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from onepass.runtime.device import Device
+from onepass.runtime.gpu.tiling import Tiling, elementwise
 from onepass.runtime.layout import next_power_of_2
-from onepass.runtime.tiling import Tiling, elementwise
 
 _LONGEST_HELD_ROW = 32768  # 32 values for each of 1024 threads
 

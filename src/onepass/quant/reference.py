@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onepass.quant.constants import FORMATS, LEAST_SCALE, scale_shape
+from onepass.quant.constants import LEAST_SCALE, scale_shape
+from onepass.quant.formats import format_of
 from onepass.runtime.layout import compute_type
 
 
@@ -41,13 +42,13 @@ def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: 
     input = rotate(input.float(), rotation)
     amax = _largest_magnitudes(input, group)
     # A tensor divisor, because on a GPU PyTorch divides by a Python number by multiplying with its reciprocal.
-    scale = (amax / torch.full_like(amax, FORMATS[dtype].largest)).clamp(min=LEAST_SCALE)
+    scale = (amax / torch.full_like(amax, format_of(dtype).largest)).clamp(min=LEAST_SCALE)
     scale = torch.where(amax.isfinite(), scale, torch.nan)
     return encode(input, scale, dtype, group), scale
 
 
 def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> Tensor:
-    largest = FORMATS[dtype].largest
+    largest = format_of(dtype).largest
     x = (rotate(input.float(), rotation) / spread(scale, input.shape, group)).clamp(-largest, largest)
     return (x.round().nan_to_num(0.0) if dtype == torch.int8 else torch.where(x.isnan(), torch.nan, x)).to(dtype)
 

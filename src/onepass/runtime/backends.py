@@ -6,14 +6,11 @@ from functools import cache
 
 import torch
 
+from onepass.runtime.compat import FallbackWarning
 from onepass.runtime.device import facts
 
 MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}  # where each family keeps a backend's code
 _NATURAL = {"cuda": "triton", "cpu": "numba"}
-
-
-class FallbackWarning(UserWarning):
-    """A call took a slower path than its device normally gets. Given once for each cause."""
 
 
 @cache

@@ -127,3 +127,14 @@ def matrix(*tensors: torch.Tensor | None) -> Matrix:
     if all(tensor is None or stride == N for tensor, stride in zip(seen, strides, strict=True)):
         return Matrix(1, M * N, [0] * len(tensors), reading)
     return Matrix(M, N, strides, reading)
+
+
+def end_to_end(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`torch.cat` of matrices, or a view if they already lie so."""
+    first, *_ = parts
+    storage, at = first.untyped_storage(), first.storage_offset()
+    for part in parts:
+        if part.untyped_storage() is not storage or part.storage_offset() != at or not part.is_contiguous():
+            return torch.cat(list(parts))
+        at += part.numel()
+    return first.as_strided((sum(map(len, parts)), first.shape[1]), (first.shape[1], 1))

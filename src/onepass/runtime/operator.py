@@ -10,7 +10,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
-from onepass.runtime import backends, control, shards, transforms
+from onepass.runtime import backends, compat, control, shards, transforms
 
 _LIBRARY = torch.library.Library("onepass", "DEF")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -185,6 +185,7 @@ class Operator:
         name, reason = backends.choose(device, controlled.forced)
         self._note(controlled, name, reason)
         fill = self._fill_from_reference if name == "reference" else self._implementation(name)
+        compat.report_failures()
         if controlled.forced is None:
             self._by_device[device] = fill
         return fill

@@ -46,3 +46,14 @@ def on_shards(function: Callable[..., Any], tensors: Sequence[Any], rule: Rule) 
 
     results = function(*(None if t is None else local(t, count) for t, count in zip(tensors, counts, strict=True)))
     return tuple(map(spread, results)) if type(results) is tuple else spread(results)
+
+
+def distributed(tensor: Tensor, mesh: Any, dim: int | None, src_data_rank: int | None) -> Tensor:
+    """A DTensor that is cut along `dim`, or whole in every process. Its part is a copy, to let go of `tensor`."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+    placements, sent = [Replicate() if dim is None else Shard(dim)], tensor.detach()
+    sent = sent.view(torch.int8) if tensor.dtype.itemsize == 1 else sent  # collectives take no FP8
+    mine = distribute_tensor(sent, mesh, placements, src_data_rank=src_data_rank).to_local()
+    mine = mine.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+    return DTensor.from_local(mine, mesh, placements, shape=tensor.shape, stride=tensor.stride())

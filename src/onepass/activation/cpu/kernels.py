@@ -7,10 +7,10 @@ from numba import types
 
 from onepass.activation.cpu_math import value_and_slope
 from onepass.quant.cpu_math import encode_row
-from onepass.runtime.cpu_compile import kernel
-from onepass.runtime.cpu_lanes import LANES, load, look_up, store
-from onepass.runtime.cpu_math import by_type, inline, narrow, segment, widen
-from onepass.runtime.cpu_rows import release, row_at, workspace
+from onepass.runtime.cpu.compile import kernel
+from onepass.runtime.cpu.lanes import LANES, load, look_up, store
+from onepass.runtime.cpu.math import by_type, inline, narrow, segment, widen
+from onepass.runtime.cpu.rows import release, row_at, workspace
 
 _PANEL = 1024
 

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from onepass.activation.constants import PLAIN
 from onepass.activation.cpu import kernels
-from onepass.quant.constants import FORMATS, LEAST_SCALE
+from onepass.quant.constants import LEAST_SCALE
+from onepass.quant.formats import format_of
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import array
-from onepass.runtime.cpu_math import SEGMENT
-from onepass.runtime.cpu_pages import expect_writes
-from onepass.runtime.cpu_rows import MODELS
-from onepass.runtime.cpu_threads import spreading
+from onepass.runtime.cpu.compile import array
+from onepass.runtime.cpu.math import SEGMENT
+from onepass.runtime.cpu.pages import expect_writes
+from onepass.runtime.cpu.rows import MODELS
+from onepass.runtime.cpu.threads import spreading
 
 Fill = Callable[..., None]
 
@@ -46,7 +47,7 @@ def _bind_codes(name: str, input: Tensor, up: Tensor | None, dtype: torch.dtype)
     if input.numel() == 0:
         return lambda *tensors: tensors[-1].fill_(LEAST_SCALE)
     N, function = input.shape[-1], _function(name, input.dtype)
-    fixed = *function, N, tuple(layout.row_strides((input, up), N)), FORMATS[dtype].numbers
+    fixed = *function, N, tuple(layout.row_strides((input, up), N)), format_of(dtype).encoding
     run = spreading(kernels.activation_codes, input.numel() // N, 3 * N, (input, up, input, input), fixed)
     return layout.reading_rows(run, (input, up), N)
 

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from onepass.activation.gpu_math import activate, activate_for_codes, value_and_slope
 from onepass.quant.gpu_math import encode_scaled, largest_magnitude, magnitudes, scale_for
-from onepass.runtime.gpu_math import aligned, begin, constant, max_nan, tile, widen
-from onepass.runtime.gpu_rows import every, my_rows, read, spans, write
+from onepass.runtime.gpu.math import aligned, begin, constant, max_nan, tile, widen
+from onepass.runtime.gpu.rows import every, my_rows, read, spans, write
 
 
 @triton.jit

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from onepass.activation import plan
 from onepass.activation.gpu import kernels
-from onepass.quant.constants import FORMATS, LEAST_SCALE, ROW
+from onepass.quant.constants import LEAST_SCALE, ROW
+from onepass.quant.formats import format_of
 from onepass.quant.gpu import quantize
 from onepass.quant.plan import native_encode
-from onepass.runtime import device, layout, tiling
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime import device, layout
+from onepass.runtime.gpu import tiling
+from onepass.runtime.gpu.launch import Launch, prepared
 
 Fill = Callable[..., None]
 
@@ -43,7 +45,7 @@ def _encoding(index: int, name: str, itemsize: int, codes: torch.dtype, M: int, 
         return None
     return Launch(
         kernels.activation_codes, index, (layout.cdiv(M, held.rows),), "each row is read once and held in registers",
-        M, N, strides, NAME=name, FORMAT=FORMATS[codes], NATIVE=native_encode(gpu), T=held, ALIGN=align,
+        M, N, strides, NAME=name, FORMAT=format_of(codes), NATIVE=native_encode(gpu), T=held, ALIGN=align,
         num_warps=held.threads // gpu.warp,
     )  # fmt: skip
 

@@ -13,7 +13,7 @@ from onepass.gemm.cpu.finish import epilogue
 from onepass.gemm.cpu.operand import operand
 from onepass.gemm.operands import gate_rows, low_rank_as_residual, residual_rows
 from onepass.runtime import layout
-from onepass.runtime.cpu_pages import expect_writes
+from onepass.runtime.cpu.pages import expect_writes
 
 
 def _laid_out(

@@ -10,10 +10,10 @@ from numba import types
 from onepass.gemm.cpu.finish import STRIP_COLS, Epilogue, finish
 from onepass.gemm.cpu.operand import Operand, decode_run, read_row, scale_of
 from onepass.quant.cpu_math import code_model, decode
-from onepass.runtime.cpu_compile import kernel
-from onepass.runtime.cpu_math import add_any_order, by_type, f32, i32, row, widen_run
-from onepass.runtime.cpu_rows import release, row_at, workspace
-from onepass.runtime.cpu_threads import spreading
+from onepass.runtime.cpu.compile import kernel
+from onepass.runtime.cpu.math import add_any_order, by_type, f32, i32, row, widen_run
+from onepass.runtime.cpu.rows import release, row_at, workspace
+from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
 MOST_ROWS = 12

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from onepass.activation.constants import GATED, PLAIN
 from onepass.activation.cpu_math import activate
-from onepass.quant.constants import FORMATS, STRIP
+from onepass.quant.constants import STRIP
 from onepass.quant.cpu_math import encode_row
-from onepass.runtime.cpu_math import f32, outline, row, widen_run
-from onepass.runtime.cpu_rows import KINDS, fetch, put, row_at
+from onepass.quant.formats import Encoding, format_or_none
+from onepass.runtime.cpu.math import f32, outline, row, widen_run
+from onepass.runtime.cpu.rows import KINDS, fetch, put, row_at
 
 _FLOAT64, _CODES, _RAW = KINDS[torch.float64], -1, -2
 STRIP_COLS = STRIP[1]
@@ -29,18 +30,18 @@ class Epilogue(NamedTuple):
     gate_repeat: int
     gate_stride: int
     residual_stride: int
-    numbers: tuple[float, int, int]
+    numbers: Encoding
 
 
 def epilogue(extras: Sequence[Tensor | None], output: Tensor, activation: str | None, steps: Sequence[int]) -> Epilogue:
     """`extras` are the bias, the gate and the residual."""
     gate_repeat, gate_stride, residual_stride = steps
-    name, codes = GATED.get(activation or "", activation), FORMATS.get(output.dtype)
+    name, codes = GATED.get(activation or "", activation), format_or_none(output.dtype)
     bias_kind, gate_kind, residual_kind = (0 if each is None else KINDS[each.dtype] for each in extras)
     return Epilogue(
         output.shape[-1], 2 if activation in GATED else 1, PLAIN.index(name) if name else -1, bias_kind, gate_kind,
         residual_kind, _CODES if codes else KINDS.get(output.dtype, _RAW), gate_repeat, gate_stride, residual_stride,
-        codes.numbers if codes else (0.0, 0, 0),
+        codes.encoding if codes else Encoding(0.0, 0, 0),
     )  # fmt: skip
 
 

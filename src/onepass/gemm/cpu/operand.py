@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onepass.quant.constants import FORMATS
 from onepass.quant.cpu_math import decode, scale_at
-from onepass.runtime.cpu_math import f32, inline, outline, widen_run
-from onepass.runtime.cpu_rows import row_at
+from onepass.quant.formats import CODE_TYPES, format_of
+from onepass.runtime.cpu.math import f32, inline, outline, widen_run
+from onepass.runtime.cpu.rows import row_at
 
 _INT8, _FP8, _BFLOAT16, _FLOAT16 = range(4)
 _KINDS = {torch.int8: _INT8, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
 
 
 def operand(codes: torch.Tensor, stride: int, scaled: bool, group: Sequence[int]) -> Operand:
-    mantissa = FORMATS[codes.dtype].mantissa if codes.dtype in FORMATS else 0
+    mantissa = format_of(codes.dtype).mantissa if codes.dtype in CODE_TYPES else 0
     return Operand(_KINDS.get(codes.dtype, _FP8), mantissa, stride, codes.shape[-1], scaled, *group)
 
 

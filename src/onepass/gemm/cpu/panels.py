@@ -14,10 +14,10 @@ from torch import Tensor
 from onepass.gemm.cpu.finish import Epilogue, finish
 from onepass.gemm.cpu.operand import Operand, read_row, scale_of
 from onepass.runtime import control
-from onepass.runtime.cpu_compile import address, kernel
-from onepass.runtime.cpu_math import f32
-from onepass.runtime.cpu_rows import release, workspace
-from onepass.runtime.cpu_threads import spreading
+from onepass.runtime.cpu.compile import address, kernel
+from onepass.runtime.cpu.math import f32
+from onepass.runtime.cpu.rows import release, workspace
+from onepass.runtime.cpu.threads import spreading
 
 PANEL = 1024
 

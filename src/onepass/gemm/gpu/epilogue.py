@@ -11,7 +11,7 @@ import triton.language as tl
 
 from onepass.activation.gpu_math import activate, activate_for_codes
 from onepass.quant.gpu_math import encode_scaled, largest_magnitude, scale_for
-from onepass.runtime.gpu_math import aligned, begin
+from onepass.runtime.gpu.math import aligned, begin
 
 
 class Around(NamedTuple):

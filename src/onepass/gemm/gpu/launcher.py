@@ -20,10 +20,10 @@ from onepass.gemm.operands import gate_rows, low_rank_as_residual, residual_rows
 from onepass.gemm.plan.hopper import fuses_low_rank
 from onepass.gemm.plan.tiles import HopperTile, Plan
 from onepass.gemm.problem import Problem
-from onepass.quant.constants import FORMATS
+from onepass.quant.formats import format_of, format_or_none
 from onepass.quant.plan import native_encode
 from onepass.runtime import backends, control, device, layout
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
 
 _forced_plan: ContextVar[Plan | None] = ContextVar("onepass_gemm_plan", default=None)
 _LARGE_WEIGHT = 1 << 20
@@ -43,8 +43,8 @@ def describe(
     out: torch.dtype, fast: bool, extras: bool = False, low_rank: bool = False,
 ) -> Problem:  # fmt: skip
     return Problem(
-        FORMATS.get(a), FORMATS[w], a_group[0], a_group[1], w_group[0], w_group[1],
-        GATED.get(activation or "", activation), activation in GATED, FORMATS.get(out), out.itemsize, fast, extras,
+        format_or_none(a), format_of(w), a_group[0], a_group[1], w_group[0], w_group[1],
+        GATED.get(activation or "", activation), activation in GATED, format_or_none(out), out.itemsize, fast, extras,
         low_rank,
     )  # fmt: skip
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from onepass.gemm.gpu.epilogue import Around, block_scales, finish, step_scale, store_partial
 from onepass.quant.gpu_math import decode
-from onepass.runtime.gpu_math import begin
+from onepass.runtime.gpu.math import begin
 
 
 @triton.jit

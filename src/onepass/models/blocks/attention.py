@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from onepass.models.blocks import steps
 from onepass.models.blocks.plan import Plan
-from onepass.models.blocks.rotary.substitute import with_rotary
+from onepass.models.blocks.rotary import with_rotary
 from onepass.models.trace import original_class
 from onepass.nn import fused
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from onepass.gemm import scaled_linear
 from onepass.models.blocks import steps
 from onepass.models.blocks.plan import Parts, Plan, is_tokens
-from onepass.models.blocks.rotary import reference, rotary_into
 from onepass.models.trace import PLAIN, Unknown
 from onepass.nn import fused
 from onepass.quant.quantized import unchecked
+from onepass.rotary import reference, rotary_into
+from onepass.runtime.layout import end_to_end
 
 _ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "joint_attention_kwargs")
 _GELUS = {"tanh": "gelu_tanh", "none": "gelu"}
@@ -173,7 +174,7 @@ class Single(_Flux):
             return None
         text, ups, out = given["encoder_hidden_states"], [m["proj_mlp"]], m["proj_out"]
         if x.shape[0] == 1 and not torch.compiler.is_compiling():  # the block before gave two views of one tensor
-            x = fused.end_to_end([text[0], x[0]])[None]
+            x = end_to_end([text[0], x[0]])[None]
         else:
             x = torch.cat([text, x], 1)
         shift, scale, gate = m["norm.linear"](F.silu(given["temb"])).chunk(3, 1)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from onepass.norm.cpu.rows import NO_OFFSET, PIECE, extents, is_usual, refresh, shrink_factor
-from onepass.runtime.cpu_compile import kernel
-from onepass.runtime.cpu_lanes import LANES, fused, load, peek, poke, prefetch, splat, store, total
-from onepass.runtime.cpu_math import inline, like, outline, widen
-from onepass.runtime.cpu_rows import count_off, fetch, put, release, row_at, workspace
+from onepass.runtime.cpu.compile import kernel
+from onepass.runtime.cpu.lanes import LANES, fused, load, peek, poke, prefetch, splat, store, total
+from onepass.runtime.cpu.math import inline, like, outline, widen
+from onepass.runtime.cpu.rows import count_off, fetch, put, release, row_at, workspace
 
 _BATCH = 32  # rows whose gradients are added in the compute type before they move to float64
 STRIP = 512

@@ -6,10 +6,10 @@ import numpy as np
 
 from onepass.norm.cpu.rows import NO_OFFSET, PIECE, extents, is_usual, refresh, shrink_factor
 from onepass.quant.cpu_math import encode_row, rotate
-from onepass.runtime.cpu_compile import kernel
-from onepass.runtime.cpu_lanes import LANES, fused, load, peek, prefetch, splat, store, total
-from onepass.runtime.cpu_math import inline, like, outline, widen
-from onepass.runtime.cpu_rows import fetch, release, row_at, workspace
+from onepass.runtime.cpu.compile import kernel
+from onepass.runtime.cpu.lanes import LANES, fused, load, peek, prefetch, splat, store, total
+from onepass.runtime.cpu.math import inline, like, outline, widen
+from onepass.runtime.cpu.rows import fetch, release, row_at, workspace
 
 
 @inline

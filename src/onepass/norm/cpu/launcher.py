@@ -8,11 +8,11 @@ from torch import Tensor
 
 from onepass.norm import form
 from onepass.norm.cpu import backward, forward
-from onepass.quant.constants import FORMATS
+from onepass.quant.formats import CODE_TYPES, format_of
 from onepass.runtime import layout
-from onepass.runtime.cpu_pages import expect_writes
-from onepass.runtime.cpu_rows import KINDS, MODELS
-from onepass.runtime.cpu_threads import spreading
+from onepass.runtime.cpu.pages import expect_writes
+from onepass.runtime.cpu.rows import KINDS, MODELS
+from onepass.runtime.cpu.threads import spreading
 
 Fill = Callable[..., None]
 
@@ -40,7 +40,7 @@ def norm(
     if input.numel() == 0:
         return form.fill_empty
     (M, N), tensors = form.sizes(input, dims), (input, weight, bias, residual, gate)
-    codes, places = (FORMATS[dtype].numbers, rotation) if dtype in FORMATS else None, _places(tensors, M, N)
+    codes, places = (format_of(dtype).encoding, rotation) if dtype in CODE_TYPES else None, _places(tensors, M, N)
     written = layout.compute_type(input.dtype) if codes else dtype
     models = MODELS[(input if residual is None else residual).dtype], MODELS[written]
     fixed = models, places, N, centre, eps, offset or -0.0, codes

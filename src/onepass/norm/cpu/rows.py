@@ -11,9 +11,9 @@ import numpy as np
 from numba import types
 
 from onepass.norm.constants import SHRINK_32, SHRINK_64
-from onepass.runtime.cpu_lanes import LANES
-from onepass.runtime.cpu_math import by_type, inline
-from onepass.runtime.cpu_rows import fetch
+from onepass.runtime.cpu.lanes import LANES
+from onepass.runtime.cpu.math import by_type, inline
+from onepass.runtime.cpu.rows import fetch
 
 PIECE = 2048  # terms added in the compute type before a sum moves to float64
 NO_OFFSET = -0.0  # keeps the sign of a zero

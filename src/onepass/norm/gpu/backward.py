@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from onepass.norm.gpu.rows import OWN, shared_start, shrink_factor, split_mean, weights
-from onepass.runtime.gpu_math import aligned, begin, widen
-from onepass.runtime.gpu_rows import every, read, row_sums, spans, trimmed, write
+from onepass.runtime.gpu.math import aligned, begin, widen
+from onepass.runtime.gpu.rows import every, read, row_sums, spans, trimmed, write
 
 
 class _Row(NamedTuple):

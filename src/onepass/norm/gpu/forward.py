@@ -6,8 +6,8 @@ import triton.language as tl
 from onepass.norm.gpu import rows as steps
 from onepass.norm.gpu.rows import Numbers, Operands
 from onepass.quant.gpu_math import largest_magnitude, magnitudes, scale_for
-from onepass.runtime.gpu_math import begin, constant, reciprocal
-from onepass.runtime.gpu_rows import every, my_rows, row_sums, spans, trimmed
+from onepass.runtime.gpu.math import begin, constant, reciprocal
+from onepass.runtime.gpu.rows import every, my_rows, row_sums, spans, trimmed
 
 
 @triton.jit

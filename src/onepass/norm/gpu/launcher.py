@@ -11,11 +11,12 @@ from onepass.norm.form import GROUPED, OWN, Form, Sharing
 from onepass.norm.gpu import backward
 from onepass.norm.gpu.forward import norm_forward
 from onepass.norm.gpu.split import norm_split
-from onepass.quant.constants import FORMATS, ROW, Format
+from onepass.quant.constants import ROW
+from onepass.quant.formats import Format, format_or_none
 from onepass.quant.gpu import quantize
 from onepass.quant.plan import native_encode
 from onepass.runtime import device, layout
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
 
 Fill = Callable[..., None]
 
@@ -85,7 +86,7 @@ def norm(
         return form.fill_empty
     (M, N), tensors = form.sizes(input, dims), (input, weight, bias, residual, gate)
     shares = tuple(form.sharing(operand, M, N) for operand in (weight, bias, gate))
-    F, strides = _form(centre, offset, shares, FORMATS.get(dtype), M), tuple(layout.row_strides(tensors, N))
+    F, strides = _form(centre, offset, shares, format_or_none(dtype), M), tuple(layout.row_strides(tensors, N))
     itemsize = max(tensor.element_size() for tensor in (input, *results[:2]) if tensor is not None)
     launches = _forward(input.get_device(), itemsize, replace(F, rotation=rotation), M, N, eps, offset, strides, shares)
     steps = [launch.for_one_signature() for launch in launches]

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from onepass.norm import constants, form
 from onepass.quant.gpu_math import encode_scaled, rotate
-from onepass.runtime.gpu_math import aligned, constant, divide, widen
-from onepass.runtime.gpu_rows import read, row_sums, trimmed, write
+from onepass.runtime.gpu.math import aligned, constant, divide, widen
+from onepass.runtime.gpu.rows import read, row_sums, trimmed, write
 
 _SHRINK_32, _SHRINK_64 = tl.constexpr(constants.SHRINK_32), tl.constexpr(constants.SHRINK_64)
 GROUPED, OWN = tl.constexpr(form.GROUPED), tl.constexpr(form.OWN)

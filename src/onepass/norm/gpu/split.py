@@ -10,8 +10,8 @@ import triton.language as tl
 from onepass.norm.gpu import rows as steps
 from onepass.norm.gpu.forward import stream
 from onepass.norm.gpu.rows import Numbers, Operands
-from onepass.runtime.gpu_math import begin, divide
-from onepass.runtime.gpu_rows import every, read, spans
+from onepass.runtime.gpu.math import begin, divide
+from onepass.runtime.gpu.rows import every, read, spans
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_math import widen
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.math import widen
+from onepass.runtime.cpu.threads import spread
 
 STRIP = 16  # channels that one thread of a backward owns: a cache line of float32
 

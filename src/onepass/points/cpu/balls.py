@@ -10,10 +10,10 @@ from onepass.points import clouds
 from onepass.points.cpu import ranking
 from onepass.points.cpu.batches import batch, coordinates, located, squared
 from onepass.points.cpu.walk import QUEUE, collect, find_runs, prepare
-from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_math import like, outline, row
-from onepass.runtime.cpu_rows import release, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.math import like, outline, row
+from onepass.runtime.cpu.rows import release, workspace
+from onepass.runtime.cpu.threads import spread
 
 _NEAREST, _FIRST, _COUNT, _ALL = range(4)
 

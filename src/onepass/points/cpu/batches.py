@@ -7,9 +7,9 @@ from torch import Tensor
 
 from onepass.points import clouds
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import address, array
-from onepass.runtime.cpu_math import inline, like
-from onepass.runtime.cpu_rows import row_at
+from onepass.runtime.cpu.compile import address, array
+from onepass.runtime.cpu.math import inline, like
+from onepass.runtime.cpu.rows import row_at
 
 
 def batch(points: Tensor, bounds: Tensor | None) -> tuple[Any, ...]:

@@ -11,9 +11,9 @@ from onepass.points import clouds
 from onepass.points.constants import FAR, FAR_BITS, FAR_SHIFT, HASH_CLOUD, HASH_Y, HASH_Z, WIDTH_MARGIN
 from onepass.points.cpu.batches import batch, coordinates, located
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_math import bits_of, float_of, inline, like
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.math import bits_of, float_of, inline, like
+from onepass.runtime.cpu.threads import spread
 
 
 def rounded(r2: float, points: Tensor) -> Any:

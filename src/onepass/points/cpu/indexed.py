@@ -10,12 +10,12 @@ from onepass.points.constants import NOBODY, REDUCTIONS
 from onepass.points.cpu.backward import STRIP
 from onepass.points.cpu.pool import finish, restart, take
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import address, array, kernel
-from onepass.runtime.cpu_lanes import prefetch
-from onepass.runtime.cpu_math import copy, inline, like, narrow, row, widen
-from onepass.runtime.cpu_pages import expect_write
-from onepass.runtime.cpu_rows import MODELS, release, row_at, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import address, array, kernel
+from onepass.runtime.cpu.lanes import prefetch
+from onepass.runtime.cpu.math import copy, inline, like, narrow, row, widen
+from onepass.runtime.cpu.pages import expect_write
+from onepass.runtime.cpu.rows import MODELS, release, row_at, workspace
+from onepass.runtime.cpu.threads import spread
 
 _MIN = REDUCTIONS.index("min")
 _AHEAD = 8  # places

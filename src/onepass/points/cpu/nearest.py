@@ -10,11 +10,11 @@ from onepass.points.constants import FAN, FAN_BITS, NOBODY
 from onepass.points.cpu import ranking, tree
 from onepass.points.cpu.batches import batch, coordinates, located, rows_of, squared
 from onepass.points.cpu.tree import box_distances, field, point_distances
-from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_lanes import LANES, at_most, least, lesser, lowest_bit, peek, poke, splat
-from onepass.runtime.cpu_math import bits_of, inline, like, row
-from onepass.runtime.cpu_rows import release, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.lanes import LANES, at_most, least, lesser, lowest_bit, peek, poke, splat
+from onepass.runtime.cpu.math import bits_of, inline, like, row
+from onepass.runtime.cpu.rows import release, workspace
+from onepass.runtime.cpu.threads import spread
 
 
 @inline

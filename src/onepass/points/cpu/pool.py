@@ -11,10 +11,10 @@ from onepass.points.constants import NOBODY, REDUCTIONS
 from onepass.points.cpu.batches import batch, coordinates, located
 from onepass.points.cpu.walk import QUEUE, collect, find_runs, prepare
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import address, array, kernel
-from onepass.runtime.cpu_math import fma, inline, like, narrow, outline, row, widen
-from onepass.runtime.cpu_rows import release, row_at, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import address, array, kernel
+from onepass.runtime.cpu.math import fma, inline, like, narrow, outline, row, widen
+from onepass.runtime.cpu.rows import release, row_at, workspace
+from onepass.runtime.cpu.threads import spread
 
 _MIN, _MEAN = REDUCTIONS.index("min"), REDUCTIONS.index("mean")
 

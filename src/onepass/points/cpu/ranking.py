@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from onepass.points.constants import FAN, NOBODY
-from onepass.runtime.cpu_lanes import LANES, at_most, bit_count, peek, poke, splat
-from onepass.runtime.cpu_math import bits_of, f32, float_of, i32, inline, outline
+from onepass.runtime.cpu.lanes import LANES, at_most, bit_count, peek, poke, splat
+from onepass.runtime.cpu.math import bits_of, f32, float_of, i32, inline, outline
 
 _PLACES = 4096  # a power of two above any `room`
 

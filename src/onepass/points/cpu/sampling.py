@@ -15,11 +15,11 @@ from onepass.points.cpu import tree
 from onepass.points.cpu.batches import batch, coordinates, rows_of, squared
 from onepass.points.cpu.tree import box_distances, enclose, field
 from onepass.runtime import layout
-from onepass.runtime.cpu_compile import address, array, kernel
-from onepass.runtime.cpu_lanes import LANES, poke
-from onepass.runtime.cpu_math import bits_of, inline, like, outline
-from onepass.runtime.cpu_rows import release, row_at, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import address, array, kernel
+from onepass.runtime.cpu.lanes import LANES, poke
+from onepass.runtime.cpu.math import bits_of, inline, like, outline
+from onepass.runtime.cpu.rows import release, row_at, workspace
+from onepass.runtime.cpu.threads import spread
 
 
 @inline

@@ -10,11 +10,11 @@ from onepass.points import clouds, plan
 from onepass.points.constants import FAN, GOLDEN, NOBODY, SAMPLE, TRIMMED
 from onepass.points.cpu.batches import batch, coordinates, located, rows_of, squared
 from onepass.runtime import control, layout
-from onepass.runtime.cpu_compile import array, kernel
-from onepass.runtime.cpu_lanes import lesser, peek, splat
-from onepass.runtime.cpu_math import bits_of, expanded, float_of, i32, inline, like, outline, row
-from onepass.runtime.cpu_rows import release, workspace
-from onepass.runtime.cpu_threads import spread
+from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.lanes import lesser, peek, splat
+from onepass.runtime.cpu.math import bits_of, expanded, float_of, i32, inline, like, outline, row
+from onepass.runtime.cpu.rows import release, workspace
+from onepass.runtime.cpu.threads import spread
 
 _CHUNK = 256  # points that go down the curve together, in vectors
 

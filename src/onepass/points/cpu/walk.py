@@ -9,8 +9,8 @@ from torch import Tensor
 from onepass.points import clouds, plan
 from onepass.points.cpu.batches import coordinates, rows_of, squared
 from onepass.points.cpu.grid import bucket, cells_per_unit, hashed, point_grid, rounded
-from onepass.runtime.cpu_compile import array
-from onepass.runtime.cpu_math import bits_of, outline, row
+from onepass.runtime.cpu.compile import array
+from onepass.runtime.cpu.math import bits_of, outline, row
 
 QUEUE = 512  # candidates that are tested before the hits among them are used
 

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.points import plan, reference
-from onepass.runtime import control, device, layout, tiling
-from onepass.runtime.gpu_math import begin, tile, widen
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime import control, device, layout
+from onepass.runtime.gpu import tiling
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin, tile, widen
 
 
 @triton.jit

@@ -14,8 +14,8 @@ from onepass.points.gpu.batches import NOBODY, bits_of, located
 from onepass.points.gpu.grid import cells_per_unit, squared_radius
 from onepass.points.gpu.walk import around, limit, tested
 from onepass.runtime import control, device, layout
-from onepass.runtime.gpu_math import begin
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin
 
 
 @triton.jit(do_not_specialize=["clouds", "point_width", "point_rows", "query_width", "query_rows", "bits", "k"])

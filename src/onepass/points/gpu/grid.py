@@ -8,8 +8,8 @@ from torch import Tensor
 from onepass.points import clouds, constants, plan
 from onepass.points.gpu.batches import located, row_in, tag_of
 from onepass.runtime import control, layout
-from onepass.runtime.gpu_math import begin
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin
 
 _WIDTH_MARGIN, _FAR = tl.constexpr(constants.WIDTH_MARGIN), tl.constexpr(constants.FAR)
 _FAR_BITS, _FAR_SHIFT = tl.constexpr(constants.FAR_BITS), tl.constexpr(constants.FAR_SHIFT)

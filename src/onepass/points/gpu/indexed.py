@@ -12,8 +12,8 @@ from onepass.points import plan, reference
 from onepass.points.gpu.batches import NOBODY
 from onepass.points.gpu.pool import if_top
 from onepass.runtime import control, layout
-from onepass.runtime.gpu_math import aligned, begin, divide, max_nan, widen
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import aligned, begin, divide, max_nan, widen
 
 _SIZES = ["M", "Q", "P", "k", "total"]
 

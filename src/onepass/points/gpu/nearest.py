@@ -10,8 +10,8 @@ from onepass.points.gpu.batches import bits_of, coordinates, located, row_in, ro
 from onepass.points.gpu.ranking import beats, best_of, beyond, offer
 from onepass.points.gpu.tree import FAN, FAN_BITS, box_key, read_records
 from onepass.runtime import device, layout
-from onepass.runtime.gpu_math import begin
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin
 
 
 @triton.jit

@@ -11,8 +11,8 @@ from onepass.points.gpu.batches import NOBODY, located, row_in
 from onepass.points.gpu.grid import cells_per_unit, squared_radius
 from onepass.points.gpu.walk import around, limit, tested
 from onepass.runtime import device, layout
-from onepass.runtime.gpu_math import aligned, begin, divide, max_nan, widen
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import aligned, begin, divide, max_nan, widen
 
 _WAITING = tl.constexpr(plan.WAITING)
 

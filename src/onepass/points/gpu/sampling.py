@@ -16,8 +16,8 @@ from onepass.points.gpu import tree
 from onepass.points.gpu.batches import NOBODY, bits_of, coordinates, row_in, rows_of, squared
 from onepass.points.gpu.tree import box_key, corners, read_records
 from onepass.runtime import device, layout
-from onepass.runtime.gpu_math import begin
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin
 
 _SIZES = ["clouds", "width", "rows", "total", "start"]
 

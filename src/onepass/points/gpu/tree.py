@@ -8,8 +8,8 @@ from torch import Tensor
 from onepass.points import clouds, constants, plan
 from onepass.points.gpu.batches import NOBODY, bits_of, coordinates, located, row_in, rows_of, squared, tag_of
 from onepass.runtime import control, layout
-from onepass.runtime.gpu_math import begin
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin
 
 FAN, FAN_BITS = tl.constexpr(constants.FAN), tl.constexpr(constants.FAN_BITS)
 _SAMPLE, _TRIMMED, _GOLDEN = (tl.constexpr(value) for value in (constants.SAMPLE, constants.TRIMMED, constants.GOLDEN))

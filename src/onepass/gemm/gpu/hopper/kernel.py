@@ -12,7 +12,7 @@ from onepass.gemm.gpu.hopper.overlap import compute_overlapped
 from onepass.gemm.gpu.hopper.ring import advance, produce, x_stage, y_stage
 from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, indices, locate, work_for
 from onepass.gemm.gpu.hopper.write import cut, fetch_terms, write_piece
-from onepass.runtime.gpu_math import aligned, begin
+from onepass.runtime.gpu.math import aligned, begin
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from onepass.gemm.plan.hopper import schedule
 from onepass.gemm.plan.tiles import Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime import device
-from onepass.runtime.launch import Launch
+from onepass.runtime.gpu.launch import Launch
 
 # For each thread at entry, by consumers: an equal share with the producer's warpgroup; with one, for two programs.
 _REGISTERS = {1: 128, 2: 168, 3: 128}

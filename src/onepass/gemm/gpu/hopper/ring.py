@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, locate, work_for
-from onepass.runtime.gpu_math import begin
+from onepass.runtime.gpu.math import begin
 
 _copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed after Triton 3.6
 _RENAMED = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))

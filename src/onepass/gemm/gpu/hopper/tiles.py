@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from onepass.gemm.gpu.portable import tile_at
-from onepass.runtime.gpu_math import aligned
+from onepass.runtime.gpu.math import aligned
 
 
 class Work(NamedTuple):

@@ -9,7 +9,7 @@ from onepass.gemm.gpu import epilogue
 from onepass.gemm.gpu.epilogue import Around
 from onepass.gemm.gpu.hopper.ring import in_16_bits
 from onepass.gemm.gpu.hopper.tiles import indices, sum_layout
-from onepass.runtime.gpu_math import prefetch
+from onepass.runtime.gpu.math import prefetch
 
 _copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # renamed after Triton 3.6
 

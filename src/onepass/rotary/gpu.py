@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onepass.runtime.gpu_math import begin
-from onepass.runtime.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.math import begin
 from onepass.runtime.layout import cdiv
 
 _TILE = 2048  # elements, so that each of 128 threads moves 16 bytes of each half of a head

@@ -17,7 +17,7 @@ from numba._dispatcher import compute_fingerprint
 from torch import Tensor
 
 from onepass.runtime import control, device
-from onepass.runtime.cpu_team import in_team
+from onepass.runtime.cpu.team import in_team
 from onepass.runtime.unrolled import function, listed, names
 
 _TASK_WORK = 1 << 15  # simple element operations that are worth a task of their own

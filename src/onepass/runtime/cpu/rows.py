@@ -9,8 +9,8 @@ from numba import types
 from numba.cpython.unsafe.tuple import tuple_setitem
 from numba.extending import intrinsic
 
-from onepass.runtime.cpu_lanes import LANES, load, peek, poke, store
-from onepass.runtime.cpu_math import by_type, inline, like, outline
+from onepass.runtime.cpu.lanes import LANES, load, peek, poke, store
+from onepass.runtime.cpu.math import by_type, inline, like, outline
 
 # A value of each stored type, which compiled code is specialised on, and a number for it, which it is not.
 MODELS = {

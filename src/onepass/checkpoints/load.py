@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
+from onepass.checkpoints import buffers, comfy, foreign, native
+from onepass.checkpoints.files import Files, PathLike, brief_errors
+from onepass.checkpoints.layers import Layer
+from onepass.checkpoints.slots import Slot, slots_of
 from onepass.models import adapters
 from onepass.models.blocks.direct_reads import read_directly
-from onepass.models.checkpoints import buffers, comfy, foreign, native
-from onepass.models.checkpoints.files import Files, PathLike, brief_errors
-from onepass.models.checkpoints.layers import Layer
-from onepass.models.checkpoints.slots import Slot, slots_of
 from onepass.models.convert import fuse_blocks
 from onepass.models.names import dotted, unwrapped
 from onepass.models.report import Report, described

@@ -7,7 +7,7 @@ A span says where a piece lies: its columns, which elements exist, and which col
 import triton
 import triton.language as tl
 
-from onepass.runtime.gpu_math import widen
+from onepass.runtime.gpu.math import widen
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import numba
 import torch
 from numba.core.caching import FunctionCache
 
-from onepass.runtime.cpu_math import OPTIONS
+from onepass.runtime.cpu.math import OPTIONS
 
 _STAND_INS = {
     torch.bfloat16: torch.uint16,
@@ -19,7 +19,8 @@ _STAND_INS = {
     torch.float8_e4m3fn: torch.uint8,
     torch.float8_e5m2: torch.uint8,
 }
-_SHARED = [path for name in ("cpu*.py", "constants.py") for path in Path(__file__).parents[1].glob(f"*/{name}")]
+_SHARED_PATTERNS = "runtime/cpu/*.py", "*/cpu*.py", "*/constants.py", "quant/formats.py"
+_SHARED = [path for pattern in _SHARED_PATTERNS for path in Path(__file__).parents[2].glob(pattern)]
 
 
 @cache

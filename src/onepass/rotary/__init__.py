@@ -8,6 +8,6 @@ from onepass.runtime.operator import Operator
 rotary_into = Operator(
     "rotary_into(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float? eps,"
     " bool interleaved, Tensor(a!) q_out, Tensor(b!) k_out) -> ()",
-    "onepass.models.blocks.rotary",
+    "onepass.rotary",
     lambda *args: None,
 )

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from onepass.models.blocks.rotary import reference, rotary_into
 from onepass.models.trace import PLAIN
+from onepass.rotary import reference, rotary_into
 
 _ROTARY = "apply_rotary_pos_emb"
 

@@ -1,5 +1,5 @@
 """On a CPU the products take nearly all of a block's time, so the definition serves."""
 
-from onepass.models.blocks.rotary.reference import rotary_into
+from onepass.rotary.reference import rotary_into
 
 __all__ = ["rotary_into"]

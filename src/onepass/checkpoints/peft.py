@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from onepass.checkpoints.files import Files, json_object, read_json, staged, write
+from onepass.checkpoints.layers import CODE_KINDS
+from onepass.checkpoints.patterns import Patterns
 from onepass.models.adapters import adaptable, weight_like
-from onepass.models.checkpoints.files import Files, json_object, read_json, staged, write
-from onepass.models.checkpoints.layers import CODE_KINDS
-from onepass.models.checkpoints.patterns import Patterns
 from onepass.nn.linear import Adapter
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."

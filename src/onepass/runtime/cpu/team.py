@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from onepass.runtime.cpu_compile import kernel
+from onepass.runtime.cpu.compile import kernel
 
 
 def _worker(context: Any, module: Any, frame: Any, kinds: tuple[Any, ...]) -> Any:

@@ -2,9 +2,9 @@
 
 from torch.nn import Module
 
-from onepass.models.checkpoints import comfy, compressed
-from onepass.models.checkpoints.files import Files, json_object, read_json
-from onepass.models.checkpoints.layers import CODE_KINDS, Layer
+from onepass.checkpoints import comfy, compressed
+from onepass.checkpoints.files import Files, json_object, read_json
+from onepass.checkpoints.layers import CODE_KINDS, Layer
 from onepass.models.names import dotted
 from onepass.quant.constants import SQUARE, Per
 

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from onepass.runtime.cpu_math import NATIVE_HALF, narrow, widen
+from onepass.runtime.cpu.math import NATIVE_HALF, narrow, widen
 
 LANES = 16
 _I32 = ir.IntType(32)

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from onepass.models.checkpoints.files import Files, json_object, parse_json
-from onepass.models.checkpoints.layers import Layer
+from onepass.checkpoints.files import Files, json_object, parse_json
+from onepass.checkpoints.layers import Layer
 from onepass.models.names import dotted
 
 PREFIX = "model.diffusion_model."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from onepass.models.checkpoints.files import Files
+from onepass.checkpoints.files import Files
 from onepass.quant import Quantized
 from onepass.quant.constants import Per, check_rotation, group_of, scale_shape
 

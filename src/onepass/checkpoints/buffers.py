@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.models.checkpoints.files import Files
-from onepass.models.checkpoints.slots import Slot
+from onepass.checkpoints.files import Files
+from onepass.checkpoints.slots import Slot
 from onepass.models.names import ancestry
 
 

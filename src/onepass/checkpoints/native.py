@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.models.checkpoints.files import WEIGHTS, Files, PathLike, json_object, parse_json, write
-from onepass.models.checkpoints.layers import Layer
-from onepass.models.checkpoints.slots import slots_of
+from onepass.checkpoints.files import WEIGHTS, Files, PathLike, json_object, parse_json, write
+from onepass.checkpoints.layers import Layer
+from onepass.checkpoints.slots import slots_of
 from onepass.models.names import dotted, unwrapped
 from onepass.models.trace import is_swapped
 from onepass.nn.linear import Adapter, QuantLinear

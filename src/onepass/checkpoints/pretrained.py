@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onepass.models.checkpoints.files import WEIGHTS, read_json
+from onepass.checkpoints.files import WEIGHTS, read_json
 
 _COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken")
 

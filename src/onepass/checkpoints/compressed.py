@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.nn import Module
 
-from onepass.models.checkpoints.files import Files, json_object
-from onepass.models.checkpoints.layers import Layer
-from onepass.models.checkpoints.patterns import Patterns
+from onepass.checkpoints.files import Files, json_object
+from onepass.checkpoints.layers import Layer
+from onepass.checkpoints.patterns import Patterns
 from onepass.models.names import dotted
 from onepass.nn.linear import QuantLinear
 from onepass.quant.constants import Per

@@ -1,6 +1,0 @@
-"""Saving and loading models that have 8-bit layers."""
-
-from onepass.models.checkpoints.load import load_quantized
-from onepass.models.checkpoints.native import save_quantized
-
-__all__ = ["load_quantized", "save_quantized"]
