@@ -12,9 +12,9 @@ from torch import Tensor
 from onepass.quant.formats import CODE_TYPES
 from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
+from onepass.runtime.call_cache import CallCache
 from onepass.runtime.layout import dense_like
 from onepass.runtime.operator import Operator, define_alias
-from onepass.runtime.shortcut import Shortcut
 from onepass.runtime.wiring import Wired, Wiring
 
 
@@ -55,8 +55,8 @@ _operator = Operator(
     batches=True,
     sharding=lambda input, up, name, codes: (0, [input.dim() - (codes is not None)] * 2),
 )
-_activation = Shortcut(_operator, _settle).call
-_gradients = Shortcut(
+_activation = CallCache(_operator, _settle).call
+_gradients = CallCache(
     Operator(
         "activation_backward(Tensor grad, Tensor input, Tensor? up, str name, bool[2] wanted) -> (Tensor?, Tensor?)",
         "onepass.activation",

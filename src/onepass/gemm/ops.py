@@ -13,8 +13,8 @@ from onepass.quant.constants import STRIP, STRIP_PER, TENSOR, scale_shape
 from onepass.quant.formats import CODE_TYPES
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
+from onepass.runtime.call_cache import CallCache
 from onepass.runtime.operator import Operator, define_alias
-from onepass.runtime.shortcut import Shortcut
 
 _ACTIVATIONS = (None, *PLAIN, *GATED)
 _OUT_TYPES = (*checks.FLOATS, torch.int32)
@@ -137,7 +137,7 @@ def _settle(
     return codes, a_scale, w_codes, w_scale, bias, gate, residual, *settings
 
 
-_call = Shortcut(_product, _settle).call
+_call = CallCache(_product, _settle).call
 
 
 def scaled_linear(

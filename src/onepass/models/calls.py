@@ -10,7 +10,7 @@ from onepass.models.formulas import Norm
 from onepass.models.trace import PLAIN
 from onepass.norm import arguments, operators
 from onepass.runtime import checks
-from onepass.runtime.shortcut import Shortcut
+from onepass.runtime.call_cache import CallCache
 
 _REFUSALS = (checks.ShapeError, checks.DtypeError)
 
@@ -34,7 +34,7 @@ def _for_modulated(x: Tensor, scale: Tensor, shift: Tensor, *rest: Any) -> tuple
     return _typed(arguments.for_modulated(x, scale, shift, None, None, eps, None), dtype)
 
 
-_norm, _modulated = (Shortcut(operators.norm, settle).call for settle in (_for_norm, _for_modulated))
+_norm, _modulated = (CallCache(operators.norm, settle).call for settle in (_for_norm, _for_modulated))
 
 
 def _dense(x: Any) -> bool:

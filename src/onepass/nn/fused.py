@@ -9,16 +9,16 @@ from torch.nn import Module
 
 from onepass.activation.constants import GATED
 from onepass.gemm import scaled_linear
-from onepass.gemm.quantising import input_codes
+from onepass.gemm.dynamic import input_codes
 from onepass.nn.linear import QuantLinear, member, result_type
 from onepass.norm import operators
 from onepass.quant import Quantized
 from onepass.quant.quantized import unchecked
+from onepass.runtime.call_cache import CallCache
 from onepass.runtime.layout import end_to_end
-from onepass.runtime.shortcut import Shortcut
 
 _GATED_FORM = {plain: gated for gated, plain in GATED.items()}
-_norm, _rotated_norm = Shortcut(operators.norm).call, Shortcut(operators.rotated_norm).call
+_norm, _rotated_norm = CallCache(operators.norm).call, CallCache(operators.rotated_norm).call
 
 
 class Norm(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from onepass.gemm.dynamic import dynamic_linear, input_codes
 from onepass.gemm.ops import scaled_linear, with_low_rank
-from onepass.gemm.quantising import Quantising, input_codes
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.quant.constants import STRIP_PER, Per, group_of
 from onepass.quant.formats import CODE_TYPES
@@ -18,7 +18,6 @@ from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.operator import wants_grad
-from onepass.runtime.shortcut import Shortcut
 
 
 def is_linear(layer: Any) -> bool:
@@ -58,14 +57,6 @@ def _check(input: Any, codes: Tensor, rotation: int | None) -> None:
     if input.shape[-1:] != codes.shape[-1:]:
         raise checks.ShapeError(f"input must have shape (..., {codes.shape[-1]}), got {tuple(input.shape)}")
     checks.same_device("input", input, "the layer", codes)
-
-
-def _checked(input: Tensor, codes: Tensor, *rest: Any) -> tuple[Any, ...]:
-    _check(input, codes, None)
-    return input, codes, *rest
-
-
-_quantised_product = Shortcut(Quantising(), _checked).call
 
 
 class Adapter(Module):
@@ -177,7 +168,7 @@ class QuantLinear(Module):
                 out_dtype=dtype, quantize_to=quantize_to,
             )  # fmt: skip
         tensors = input, member(self, "codes"), member(self, "scale"), bias, gate, residual
-        result, scale, _, _ = _quantised_product(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
+        result, scale, _, _ = dynamic_linear(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
 
     def _factors(self, input: Tensor | Quantized) -> tuple[Any, Any]:

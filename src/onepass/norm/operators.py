@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from onepass.norm.reference import aligned, reduced
+from onepass.runtime.call_cache import CallCache
 from onepass.runtime.layout import compute_type, dense_like
 from onepass.runtime.operator import Operator, define_alias
-from onepass.runtime.shortcut import Shortcut
 from onepass.runtime.wiring import NOTHING, Wired, Wiring
 
 
@@ -90,7 +90,7 @@ rotated_norm = Operator(
     "onepass.norm",
     lambda *args: _allocate(*args[:-1]),
 )
-_gradients = Shortcut(
+_gradients = CallCache(
     Operator(
         "norm_backward(Tensor grad, Tensor? total_grad, Tensor total, Tensor? weight, Tensor? bias, Tensor? gate,"
         " Tensor? input, Tensor stats, int dims, bool centre, float offset, float eps, bool[4] wanted,"

@@ -9,10 +9,10 @@ from torch import Tensor
 from onepass.norm import arguments, operators
 from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
-from onepass.runtime.shortcut import Shortcut
+from onepass.runtime.call_cache import CallCache
 
-_norm = Shortcut(operators.norm, arguments.for_norm).call
-_modulated = Shortcut(operators.norm, arguments.for_modulated).call
+_norm = CallCache(operators.norm, arguments.for_norm).call
+_modulated = CallCache(operators.norm, arguments.for_modulated).call
 
 
 def _normed(results: tuple[Any, ...], input: Tensor) -> Any:

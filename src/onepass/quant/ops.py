@@ -10,9 +10,9 @@ from onepass.quant.constants import Per, check_rotation, checked_per, group_of, 
 from onepass.quant.formats import CODE_TYPES
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
+from onepass.runtime.call_cache import CallCache
 from onepass.runtime.layout import dense_like
 from onepass.runtime.operator import Operator, define_alias
-from onepass.runtime.shortcut import Shortcut
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -58,7 +58,7 @@ def _settle(input: Tensor, dtype: torch.dtype, per: Per, rotation: int | None) -
     return input, dtype, group, rotation or 1
 
 
-_measure = Shortcut(_quantize, _settle).call
+_measure = CallCache(_quantize, _settle).call
 
 
 def quantize(

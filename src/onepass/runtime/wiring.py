@@ -75,7 +75,7 @@ class Wired(Gradient):
         quick = f"not compiling() and last[0]({taken}) or differentiate(({taken}), settings, last)"
         backward = function(
             f"ctx, {listed(grads)}", f"{listed(name for name in kept if name != 'None')} = ctx.saved_tensors",
-            f"found = {quick if ismethod(differentiate) else general}",  # a method is a Shortcut's `call`
+            f"found = {quick if ismethod(differentiate) else general}",  # a method is a CallCache's `call`
             f"return {listed(every[i] for i in compress(returned, present))}", differentiate=differentiate,
             settings=settings, last=[lambda *tensors: None], compiling=torch.compiler.is_dynamo_compiling,
         )  # fmt: skip

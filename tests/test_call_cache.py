@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import onepass
 from onepass.norm import ops
-from onepass.runtime import shortcut
+from onepass.runtime import call_cache
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_mode_still_sees_the_operator(learnt):
 
 
 def test_what_is_learnt_is_bounded_and_holds_no_tensor(monkeypatch):
-    monkeypatch.setattr(shortcut, "_CAPACITY", 4)
+    monkeypatch.setattr(call_cache, "_CAPACITY", 4)
     onepass.rms_norm(torch.randn(20, 8), 8)  # the compiler leaves its callers' frames to the garbage collector
     for rows in range(1, 12):
         x = torch.randn(rows, 8)

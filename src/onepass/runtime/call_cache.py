@@ -61,7 +61,7 @@ class Repeatable(Protocol):
     def __call__(self, *args: Any) -> Any: ...
 
 
-class Shortcut:
+class CallCache:
     """`shortcut.call(tensors, options)` is `operator(*settle(*tensors, *options))`.
 
     `settle` makes the checks, and may depend on nothing but the options, the tensors' layouts, autocast and the

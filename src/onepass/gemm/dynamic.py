@@ -1,4 +1,4 @@
-"""Quantising a tensor by row and multiplying it, as one call that a `Shortcut` can repeat."""
+"""Quantising a tensor by row and multiplying it, as one call that a `CallCache` can repeat."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from onepass.gemm import ops
 from onepass.quant import ops as conversions
+from onepass.runtime import checks
+from onepass.runtime.call_cache import CallCache
 
 
 def input_codes(weight: Tensor) -> torch.dtype:
@@ -55,3 +57,14 @@ class Quantising:
             multiply(*rest[7:], *rest[:7])
 
         return fill
+
+
+def _validate(input: Tensor, codes: Tensor, *rest: Any) -> tuple[Any, ...]:
+    checks.tensor("input", input)
+    if input.shape[-1:] != codes.shape[-1:]:
+        raise checks.ShapeError(f"input must have shape (..., {codes.shape[-1]}), got {tuple(input.shape)}")
+    checks.same_device("input", input, "the layer", codes)
+    return input, codes, *rest
+
+
+dynamic_linear = CallCache(Quantising(), _validate).call
