@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from onepass.runtime.compat import FallbackWarning
+from onepass.runtime.cpu import startup
 from onepass.runtime.device import facts
 
 MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}  # where each family keeps a backend's code
@@ -33,16 +34,12 @@ def _triton_obstacle(device: torch.device) -> str | None:
 @cache
 def obstacle(name: str, device: torch.device) -> str | None:
     """Why backend `name` cannot run on `device`, or None if it can."""
+    if name == "numba":
+        return startup.obstacle() if device.type == "cpu" else "it needs CPU tensors"
     try:
-        if name == "triton":
-            return _triton_obstacle(device)
-        if name == "numba":
-            if device.type != "cpu":
-                return "it needs CPU tensors"
-            importlib.import_module("numba")
+        return _triton_obstacle(device) if name == "triton" else None
     except ImportError as error:
         return f"importing it failed: {error}"
-    return None
 
 
 def choose(device: torch.device, forced: str | None = None) -> tuple[str, str]:

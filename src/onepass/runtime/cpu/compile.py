@@ -1,17 +1,22 @@
 """Compiling Numba kernels, and showing them tensors."""
 
-import contextlib
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
-from numba.core.caching import FunctionCache
+from numpy.typing import NDArray
 
-from onepass.runtime.cpu.math import OPTIONS
+from onepass.runtime.compat.numba import COMPILER, COMPILER_LOCKS, Kernel, cache_on_disk
+from onepass.runtime.cpu import startup
+from onepass.runtime.cpu.math import STRICT
+
+startup.held_across_forks.extend(COMPILER_LOCKS)
+
+Array = NDArray[Any]
 
 _STAND_INS = {
     torch.bfloat16: torch.uint16,
@@ -29,26 +34,10 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted([*_SHARED, *folder.glob("*.py")]))).hexdigest()
 
 
-class _Cache(FunctionCache):
-    """Numba's disk cache, less two ways of running the wrong code, and most of the wait."""
-
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        # Numba only watches the kernel's own file, not those of the helpers that are inlined into it.
-        return *super()._index_key(sig, codegen), _digest(Path(self._py_func.__code__.co_filename).parent)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        found = None
-        with self._guard_against_spurious_io_errors():  # Numba would first import all of its compiler, and SciPy
-            found = self._load_overload(sig, target_context)
-        # Two processes that save at once can pair one's index with the other's code.
-        return found if found is not None and found.signature.args == tuple(sig) else None
-
-
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any]) -> Kernel:
     """Compile on first use, with strict IEEE arithmetic, and cache on disk if any cache folder is writable."""
-    compiled = numba.njit(nogil=True, **OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):
-        compiled._cache = _Cache(function)
+    compiled = numba.njit(nogil=True, **STRICT, **COMPILER.kernel_options)(function)
+    cache_on_disk(compiled, function, partial(_digest, Path(function.__code__.co_filename).parent))
     return compiled
 
 

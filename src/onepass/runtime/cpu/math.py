@@ -12,19 +12,18 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
-# With no runtime, arrays count no references, which threads would fight over. Working memory is `cpu_rows.workspace`.
-OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True, "_nrt": False}
-_OPTIONS = {**OPTIONS, "no_cpython_wrapper": True}
+from onepass.runtime.compat.numba import COMPILER
+
+STRICT = {"error_model": "numpy", "fastmath": False}
+_OPTIONS = {**STRICT, **COMPILER.helper_options}
 inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
 expanded = numba.njit(inline="always", **_OPTIONS)  # for a helper that returns a view
 f32, i16, i32, u32 = np.float32, np.int16, np.int32, np.uint32
 
 # Without F16C, LLVM turns a float16 cast into a call to a library that Numba does not link.
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
-NATIVE_HALF = "+f16c" in _FEATURES or platform.machine() in ("arm64", "aarch64")
+NATIVE_HALF = "+f16c" in COMPILER.cpu_features or platform.machine() in ("arm64", "aarch64")
 
 
 def by_type(chooser: Callable[..., Any]) -> Any:
@@ -132,7 +131,7 @@ def widen(stored: Any) -> Any:
 
 @inline
 def widen_run(source: Any, target: Any) -> None:
-    """Fill `target` with the values that `source` stores. Unlike `cpu_rows.fetch`, it needs no padding."""
+    """Fill `target` with the values that `source` stores. Unlike `rows.fetch`, it needs no padding."""
     for i in range(len(target)):
         target[i] = widen(source[i])
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.cpython.unsafe.tuple import tuple_setitem
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from onepass.runtime.cpu.lanes import LANES, load, peek, poke, store
@@ -22,19 +22,25 @@ _calloc = types.ExternalFunction("calloc", types.intp(types.intp, types.intp))
 release = types.ExternalFunction("free", types.void(types.intp))
 
 
+def _view(
+    context: Any, builder: ir.IRBuilder, model: types.Type, address: ir.Value, start: ir.Value, width: ir.Value
+) -> ir.Value:
+    view, element = context.make_array(types.Array(model, 1, "C"))(context, builder), context.get_data_type(model)
+    data = builder.gep(builder.inttoptr(address, ir.PointerType(element)), [start])
+    step = context.get_constant(types.intp, context.get_abi_sizeof(element))
+    context.populate_array(view, data=data, shape=[width], strides=[step], itemsize=step, meminfo=None)
+    return view._getvalue()
+
+
 @intrinsic
 def row_at(_: Any, address: Any, model: Any, start: Any, width: Any) -> Any:
     """`width` elements like `model`, from element `start` of the memory at `address`."""
-    flat = types.Array(model, 1, "C")
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        view, element = context.make_array(flat)(context, builder), context.get_data_type(model)
-        data = builder.gep(builder.inttoptr(args[0], ir.PointerType(element)), [args[2]])
-        step = context.get_constant(types.intp, context.get_abi_sizeof(element))
-        context.populate_array(view, data=data, shape=[args[3]], strides=[step], itemsize=step, meminfo=None)
-        return view._getvalue()
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
+        address, _, start, width = args
+        return _view(context, builder, model, address, start, width)
 
-    return flat(types.intp, model, types.intp, types.intp), generate
+    return types.Array(model, 1, "C")(types.intp, model, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -60,20 +66,24 @@ def workspace(model: Any, N: int, wanted: Any) -> Any:
     memory = _calloc(count * size + 64, row_at(0, model, 0, 0).itemsize)
     if memory == 0:
         raise MemoryError
-    address, start = memory + 63 & -64, 0
-    rows = _repeated(row_at(address, model, 0, 0), wanted)
-    for i in range(len(wanted)):
-        rows = tuple_setitem(rows, i, row_at(address, model, start, N * wanted[i]))
-        start += size * wanted[i]
-    return memory, rows
+    return memory, _rows_at(memory + 63 & -64, model, size, N, wanted)
 
 
 @intrinsic
-def _repeated(_: Any, value: Any, other: Any) -> Any:
-    kind = types.UniTuple(value, len(other))
-    return kind(value, other), lambda context, builder, _, args: context.make_tuple(
-        builder, kind, args[:1] * len(other)
-    )
+def _rows_at(_: Any, address: Any, model: Any, stride: Any, width: Any, wanted: Any) -> Any:
+    """A row for each flag of `wanted`. Where that is false, the row is empty and takes no room."""
+    rows = types.UniTuple(types.Array(model, 1, "C"), len(wanted))
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
+        address, _, stride, width, flags = args
+        start, views = cgutils.intp_t(0), []
+        for flag in cgutils.unpack_tuple(builder, flags):
+            count = builder.zext(flag, cgutils.intp_t)
+            views.append(_view(context, builder, model, address, start, builder.mul(width, count)))
+            start = builder.add(start, builder.mul(stride, count))
+        return context.make_tuple(builder, rows, views)
+
+    return rows(types.intp, model, types.intp, types.intp, types.UniTuple(types.boolean, len(wanted))), generate
 
 
 @inline

@@ -1,54 +1,79 @@
 """Running a compiled loop on an OpenMP team, with no Python on its threads."""
 
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from onepass.runtime.compat.numba import Kernel, emit_call, entry_point, machine_address
 from onepass.runtime.cpu.compile import kernel
 
 
-def _worker(context: Any, module: Any, frame: Any, kinds: tuple[Any, ...]) -> Any:
-    """A C function that takes steps of the range until none is left. `frame` is the type of what threads share."""
-    work = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame]), "work")
+class _Shared(IntEnum):
+    """The fields of the structure that the threads share."""
+
+    LOOP, COUNT, STEP, ARGS, NEXT, FAILED = range(6)
+
+
+def _field(builder: ir.IRBuilder, shared: ir.Value, field: _Shared) -> ir.Value:
+    return cgutils.gep_inbounds(builder, shared, 0, int(field))
+
+
+def _worker(context: Any, module: ir.Module, shared_type: ir.Type, loop_types: tuple[types.Type, ...]) -> ir.Function:
+    """A C function that takes steps of the range until none is left."""
+    work = ir.Function(module, ir.FunctionType(ir.VoidType(), [shared_type]), "work")
     work.linkage = "internal"
-    builder, head = ir.IRBuilder(work.append_basic_block()), work.append_basic_block()
-    *fields, following, failed = (cgutils.gep_inbounds(builder, work.args[0], 0, i) for i in range(6))
-    address, count, step, args = map(builder.load, fields)
-    loop = builder.inttoptr(address, context.call_conv.get_function_type(types.none, kinds).as_pointer())
+    builder, head, (shared,) = ir.IRBuilder(work.append_basic_block()), work.append_basic_block(), work.args
+    loop, count, step, args = (
+        builder.load(_field(builder, shared, field))
+        for field in (_Shared.LOOP, _Shared.COUNT, _Shared.STEP, _Shared.ARGS)
+    )
     args = cgutils.unpack_tuple(builder, args)
     builder.branch(head)
 
     builder.position_at_end(head)
-    begin = builder.atomic_rmw("add", following, step, "monotonic")
+    begin = builder.atomic_rmw("add", _field(builder, shared, _Shared.NEXT), step, "monotonic")
     with builder.if_then(builder.icmp_signed(">=", begin, count)):
         builder.ret_void()
     end = builder.add(begin, step)
     end = builder.select(builder.icmp_signed("<", end, count), end, count)
-    status, _ = context.call_conv.call_function(builder, loop, types.none, kinds, [begin, end, *args])
-    with builder.if_then(status.is_error):
-        builder.store(cgutils.true_bit, failed)
+    with builder.if_then(emit_call(context, builder, loop, loop_types, [begin, end, *args])):
+        builder.store(cgutils.true_bit, _field(builder, shared, _Shared.FAILED))
     builder.branch(head)
     return work
 
 
 @intrinsic
-def _fails(_: Any, parallel: Any, team: Any, loop: Any, count: Any, step: Any, args: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        shared = cgutils.pack_struct(builder, [*given[2:], cgutils.intp_t(0), cgutils.false_bit])
-        frame, number = cgutils.alloca_once_value(builder, shared), ir.IntType(32)
-        work = _worker(context, builder.module, frame.type, (types.intp, types.intp, *args))
-        start = ir.FunctionType(ir.VoidType(), [work.type, frame.type, number, number]).as_pointer()
-        builder.call(builder.inttoptr(given[0], start), [work, frame, builder.trunc(given[1], number), number(0)])
-        return builder.load(cgutils.gep_inbounds(builder, frame, 0, 5))
+def _fails(_: Any, parallel: Any, loop: Any, threads: Any, count: Any, step: Any, args: Any) -> Any:
+    loop_types = types.intp, types.intp, *args
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
+        parallel, loop, threads, count, step, args = values
+        fields = cgutils.pack_struct(builder, [loop, count, step, args, cgutils.intp_t(0), cgutils.false_bit])
+        shared, unsigned = cgutils.alloca_once_value(builder, fields), ir.IntType(32)
+        work = _worker(context, builder.module, shared.type, loop_types)
+        start = ir.FunctionType(ir.VoidType(), [work.type, shared.type, unsigned, unsigned]).as_pointer()
+        builder.call(builder.inttoptr(parallel, start), [work, shared, builder.trunc(threads, unsigned), unsigned(0)])
+        return builder.load(_field(builder, shared, _Shared.FAILED))
 
     return types.boolean(*(types.intp,) * 5, args), generate
 
 
 @kernel
-def in_team(parallel: int, team: int, loop: int, count: int, step: int, args: Any) -> None:
+def in_team(parallel: int, loop: int, threads: int, count: int, step: int, args: tuple[Any, ...]) -> None:
     """`parallel` and `loop` are the addresses of `GOMP_parallel` and of a kernel."""
-    if _fails(parallel, team, loop, count, step, args):
+    if _fails(parallel, loop, threads, count, step, args):
         raise MemoryError  # nothing else in a kernel can fail
+
+
+def team_call(parallel: int, loop: Kernel, argument_types: tuple[types.Type, ...]) -> Callable[..., None]:
+    """`in_team` from `threads` on, for a loop that is compiled for these types after `begin` and `end`."""
+    address = machine_address(loop, (numba.intp, numba.intp, *argument_types))
+    compiled = entry_point(in_team, (*(numba.intp,) * 5, types.BaseTuple.from_types(argument_types)))
+    return partial(compiled, parallel, address)
