@@ -135,6 +135,8 @@ BAD = [
     (lambda: onepass.knn(CLOUD, None, 1025), ValueError, "k must be from 0 to 1024, got 1025"),
     (lambda: onepass.knn(CLOUD, None, 1, query_lengths=tensor([1])), ValueError, "must be None when queries is None"),
     (lambda: onepass.ball_query(CLOUD, None, 1, 2, select="any"), ValueError, "select must be .* got 'any'"),
+    (lambda: onepass.gather_neighbors(CLOUD, tensor([[0]]).expand(1, 2**30 + 1)), ValueError, "most 1073741824 rows"),
+    (lambda: onepass.pool_neighbors(CLOUD, tensor([[[0]]]).expand(1, 2**40, 2)), ValueError, "most 1073741824 rows"),
     (lambda: onepass.radius_graph(INDEX, None, 2), ValueError, "radius must be at most the PointIndex's"),
     (lambda: farthest_points(CLOUD, 6), ValueError, "count must be at most the number of points in a cloud, 5, got 6"),
     (lambda: farthest_points(CLOUD, 3, point_lengths=tensor([2])), ValueError, "in a cloud, 2, got 3"),

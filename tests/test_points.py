@@ -292,20 +292,3 @@ def test_16_bit_coordinates_warn_once_and_autocast_leaves_others_alone(on):
         got = onepass.ball_pool(points, points, features, 1)
     with torch.autocast(on.device, torch.bfloat16):
         assert torch.equal(got, onepass.ball_pool(points.float(), points.float(), features, 1)) and len(seen) == 1
-
-
-def test_an_index_is_built_once_and_notices_moved_points(on_kernels):
-    points, features = on_kernels.randn(1, 40, 3), on_kernels.randn(1, 40, 2)
-    index = onepass.PointIndex(points, 1)
-    assert kernels(onepass.ball_pool, index, points, features, 1) == ["pool_search"]
-    points += 1
-    with pytest.raises(RuntimeError, match="build a new one"):
-        onepass.ball_pool(index, points, features, 1)
-
-
-def test_an_index_of_points_whose_changes_cannot_be_seen_keeps_them_as_they_were(on):
-    with torch.inference_mode():
-        points = on([[0.0, 0, 0], [1, 0, 0]])
-        index, queries = onepass.PointIndex(points, 0.5), points.clone()
-        points += 5
-        assert onepass.ball_query(index, queries, 0.5, 1).tolist() == [[0], [1]]

@@ -15,9 +15,15 @@ from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 
 __all__ = [
-    "GroupAll", "QueryAndGroup", "ball_query", "furthest_point_sample", "gather_operation", "grouping_operation",
-    "three_interpolate", "three_nn",
-]  # fmt: skip
+    "GroupAll",
+    "QueryAndGroup",
+    "ball_query",
+    "furthest_point_sample",
+    "gather_operation",
+    "grouping_operation",
+    "three_interpolate",
+    "three_nn",
+]
 
 _NEAR_ORIGIN = 1e-3  # a squared length up to which that library takes a point for padding
 
@@ -44,7 +50,7 @@ def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
     xyz = clouds.coordinates("xyz", xyz.detach())
     unused = xyz.square().sum(-1, keepdim=True) <= _NEAR_ORIGIN
     unused[:, :1] = False
-    found = search(xyz.masked_fill(unused, torch.nan), None, None, None)
+    found = search(xyz.masked_fill(unused, torch.nan), None)
     return sampling.sampled(found, checks.count("npoint", npoint, MAX_POINTS // max(len(xyz), 1))).clamp(min=0).int()
 
 

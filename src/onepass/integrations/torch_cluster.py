@@ -63,19 +63,32 @@ def _flowing(edges: Tensor, flow: str) -> Tensor:
 
 
 def radius(
-    x: Tensor, y: Tensor, r: float, batch_x: Tensor | None = None, batch_y: Tensor | None = None,
-    max_num_neighbors: int = 32, num_workers: int = 1, batch_size: int | None = None, ignore_same_index: bool = False,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    y: Tensor,
+    r: float,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    max_num_neighbors: int = 32,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+    ignore_same_index: bool = False,
+) -> Tensor:
     """(2, E): rows of `y`, over the first rows of `x` that are strictly within `r` of them."""
     (x, y), most = _pair(x, y), checks.count("max_num_neighbors", max_num_neighbors)
     r, (ours, theirs) = checks.non_negative("r", r), _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
     if most < MAX_NEIGHBOURS:
         edges = _edges(
             neighbors.ball_query(
-                x, y, r, most + ignore_same_index, select="first", inclusive=False, point_offsets=ours,
+                x,
+                y,
+                r,
+                most + ignore_same_index,
+                select="first",
+                inclusive=False,
+                point_offsets=ours,
                 query_offsets=theirs,
             )
-        )  # fmt: skip
+        )
         if not ignore_same_index:
             return edges
     else:
@@ -86,16 +99,28 @@ def radius(
 
 
 def radius_graph(
-    x: Tensor, r: float, batch: Tensor | None = None, loop: bool = False, max_num_neighbors: int = 32,
-    flow: str = "source_to_target", num_workers: int = 1, batch_size: int | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    r: float,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    max_num_neighbors: int = 32,
+    flow: str = "source_to_target",
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
     return _flowing(radius(x, x, r, batch, batch, max_num_neighbors, num_workers, batch_size, not loop), flow)
 
 
 def knn(
-    x: Tensor, y: Tensor, k: int, batch_x: Tensor | None = None, batch_y: Tensor | None = None, cosine: bool = False,
-    num_workers: int = 1, batch_size: int | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    y: Tensor,
+    k: int,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
     """(2, E): rows of `y`, over the k rows of `x` that are nearest them, in order."""
     x, y = _pair(x, y)
     ours, theirs = _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
@@ -105,18 +130,28 @@ def knn(
 
 
 def knn_graph(
-    x: Tensor, k: int, batch: Tensor | None = None, loop: bool = False, flow: str = "source_to_target",
-    cosine: bool = False, num_workers: int = 1, batch_size: int | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    k: int,
+    batch: Tensor | None = None,
+    loop: bool = False,
+    flow: str = "source_to_target",
+    cosine: bool = False,
+    num_workers: int = 1,
+    batch_size: int | None = None,
+) -> Tensor:
     k = checks.count("k", k, MAX_NEIGHBOURS - (not loop))
     edges = knn(x, x, k + (not loop), batch, batch, cosine, num_workers, batch_size)
     return _flowing(edges if loop else edges[:, edges[0] != edges[1]], flow)
 
 
 def fps(
-    src: Tensor, batch: Tensor | None = None, ratio: Tensor | float | None = None, random_start: bool = True,
-    batch_size: int | None = None, ptr: Tensor | Sequence[int] | None = None,
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    batch: Tensor | None = None,
+    ratio: Tensor | float | None = None,
+    random_start: bool = True,
+    batch_size: int | None = None,
+    ptr: Tensor | Sequence[int] | None = None,
+) -> Tensor:
     """Rows of `src`: `ceil(ratio * size)` farthest points of each cloud in turn. `ratio` defaults to a half."""
     src = _points("src", src)
     if ptr is None:

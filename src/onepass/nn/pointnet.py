@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from onepass.nn.layers import GELUTanh, LayerNorm
 from onepass.nn.linear import result_type
 from onepass.points import clouds, operators
+from onepass.points.clouds import Ragged
 from onepass.points.constants import MAX_NEIGHBOURS, MAX_POINTS
 from onepass.points.index import PointIndex, search
 from onepass.points.indexed import interpolate
@@ -18,7 +18,7 @@ from onepass.points.sampling import sampled
 from onepass.runtime import checks
 
 
-def _widths(channels: Any) -> list[int]:
+def _widths(channels: int | Sequence[int]) -> list[int]:
     given = channels if isinstance(channels, Sequence) else [channels]
     if not (widths := [checks.count("channels", width, least=1) for width in given]):
         raise ValueError(f"channels must be one or more positive widths, got {channels!r}")
@@ -38,11 +38,17 @@ def _real(points: Tensor, lengths: Tensor | None) -> Tensor:
     return real[..., None]
 
 
-def _check_features(name: str, features: Any, points: Tensor, width: int, layer: Any) -> None:
+def _check_features(
+    name: str, features: Tensor | None, points: Tensor, width: int, layer: torch.nn.Module | None
+) -> None:
     """`layer` is the linear one that reads them."""
     if features is not None or width:
         checks.companion(name, features, checks.FLOATS, (*points.shape[:-1], width), "points", points)
-        if type(layer) is torch.nn.Linear and result_type(features) != result_type(layer.weight):
+        if (
+            features is not None
+            and type(layer) is torch.nn.Linear
+            and result_type(features) != result_type(layer.weight)
+        ):
             raise checks.DtypeError(f"{name} must have the module's dtype, {layer.weight.dtype}, got {features.dtype}")
 
 
@@ -56,9 +62,15 @@ class SetAbstraction(torch.nn.Module):
     __module__ = "onepass.nn"
 
     def __init__(
-        self, in_channels: int, channels: int | Sequence[int], radius: float, count: int | None = None, *,
-        reduce: str = "max", axes: int = 3,
-    ) -> None:  # fmt: skip
+        self,
+        in_channels: int,
+        channels: int | Sequence[int],
+        radius: float,
+        count: int | None = None,
+        *,
+        reduce: str = "max",
+        axes: int = 3,
+    ) -> None:
         super().__init__()
         clouds.check_reduction(reduce)
         if axes not in (2, 3):
@@ -77,15 +89,21 @@ class SetAbstraction(torch.nn.Module):
         torch.nn.init.uniform_(self.bias, -0.5, 0.5)
 
     def forward(
-        self, points: Tensor | PointIndex, features: Tensor | None = None, queries: Tensor | None = None, *,
-        point_lengths: Tensor | None = None, query_lengths: Tensor | None = None, point_offsets: Tensor | None = None,
+        self,
+        points: Tensor | PointIndex,
+        features: Tensor | None = None,
+        queries: Tensor | None = None,
+        *,
+        point_lengths: Tensor | None = None,
+        query_lengths: Tensor | None = None,
+        point_offsets: Tensor | None = None,
         query_offsets: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         """The centres and their features. A cloud short of points gets NaN centres, which every op takes as absent.
 
         For a packed batch, sampled centres are packed too, `count` to each cloud.
         """
-        found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
+        found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
         cloud, bounds = found.points, found.point_bounds
         if cloud.shape[-1] != (axes := self.position_weight.shape[0]):
             raise checks.ShapeError(f"points must have the module's {axes} axes, got {cloud.shape[-1]}: see its `axes`")
@@ -105,10 +123,17 @@ class SetAbstraction(torch.nn.Module):
             padded = bounds is not None and cloud.dim() == 3
             lifted = self.linear(torch.where(_real(cloud, bounds), features, 0) if padded else features)
         pooled = ball_pool(
-            points, queries, lifted, self.radius, reduce=self.reduce, position_weight=weight,
-            point_lengths=point_lengths, query_lengths=query_lengths, point_offsets=point_offsets,
+            points,
+            queries,
+            lifted,
+            self.radius,
+            reduce=self.reduce,
+            position_weight=weight,
+            point_lengths=point_lengths,
+            query_lengths=query_lengths,
+            point_offsets=point_offsets,
             query_offsets=query_offsets,
-        )  # fmt: skip
+        )
         del lifted
         return queries, torch.where(_real(queries, query_lengths), self.mlp(pooled + self.bias.to(pooled.dtype)), 0)
 
@@ -130,19 +155,32 @@ class FeaturePropagation(torch.nn.Module):
         self.mlp = torch.nn.Sequential(first, *_after_first_linear(widths))
 
     def forward(
-        self, points: Tensor | PointIndex, queries: Tensor, features: Tensor, skip: Tensor | None = None, *,
-        point_lengths: Tensor | None = None, query_lengths: Tensor | None = None, point_offsets: Tensor | None = None,
+        self,
+        points: Tensor | PointIndex,
+        queries: Tensor,
+        features: Tensor,
+        skip: Tensor | None = None,
+        *,
+        point_lengths: Tensor | None = None,
+        query_lengths: Tensor | None = None,
+        point_offsets: Tensor | None = None,
         query_offsets: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         checks.tensor("queries", queries)
-        found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
+        found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
         # Joining them promotes their types, so one of the two may be narrower than the module.
         _check_features("features", features, found.points, self.in_channels, self.mlp[0] if skip is None else None)
         _check_features("skip", skip, queries, self.skip_channels, None)
         joined = interpolate(
-            points, queries, features, self.k, point_lengths=point_lengths, query_lengths=query_lengths,
-            point_offsets=point_offsets, query_offsets=query_offsets,
-        )  # fmt: skip
+            points,
+            queries,
+            features,
+            self.k,
+            point_lengths=point_lengths,
+            query_lengths=query_lengths,
+            point_offsets=point_offsets,
+            query_offsets=query_offsets,
+        )
         real = _real(queries, query_lengths)
         joined = joined if skip is None else torch.cat([joined, torch.where(real, skip, 0)], -1)
         return torch.where(real, self.mlp(joined), 0)

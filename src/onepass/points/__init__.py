@@ -7,6 +7,14 @@ from onepass.points.ops import ball_pool
 from onepass.points.sampling import farthest_points, voxel_downsample
 
 __all__ = [
-    "PointIndex", "ball_pool", "ball_query", "farthest_points", "gather_neighbors", "interpolate", "knn",
-    "pool_neighbors", "radius_graph", "voxel_downsample",
-]  # fmt: skip
+    "PointIndex",
+    "ball_pool",
+    "ball_query",
+    "farthest_points",
+    "gather_neighbors",
+    "interpolate",
+    "knn",
+    "pool_neighbors",
+    "radius_graph",
+    "voxel_downsample",
+]

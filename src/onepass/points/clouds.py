@@ -6,7 +6,7 @@ ones on a GPU, where checking would need a sync, cause no access outside the ten
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,35 +43,76 @@ class Sizes(NamedTuple):
         return -(-self.rows // self.parts)
 
 
+class Batch(NamedTuple):
+    """Contiguous, as kernels read it."""
+
+    points: Tensor
+    bounds: Tensor | None
+    size: Sizes
+
+
+class Grid(NamedTuple):
+    starts: Tensor  # of each bucket, among the cells
+    cells: Tensor  # the records, in the order of their buckets
+
+
+class Tree(NamedTuple):
+    records: Tensor
+    boxes: Tensor
+
+
+class Ragged(NamedTuple):
+    """The sizes of a batch's clouds, as the user gave them."""
+
+    lengths: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @property
+    def given(self) -> bool:
+        return self.lengths is not None or self.offsets is not None
+
+
+DENSE = Ragged()
+
+
 def sizes(points: Tensor, bounds: Tensor | None) -> Sizes:
     if points.dim() == 3:
         return Sizes(points.shape[0], points.shape[1], points.shape[0] * points.shape[1])
-    return (Sizes(1, points.shape[0], points.shape[0]) if bounds is None
-            else Sizes(bounds.shape[0] - 1, 0, points.shape[0]))  # fmt: skip
+    rows = points.shape[0]
+    return Sizes(1, rows, rows) if bounds is None else Sizes(bounds.shape[0] - 1, 0, rows)
 
 
-def laid_out(
+def batch(points: Tensor, bounds: Tensor | None) -> Batch:
+    return Batch(layout.packed(points), layout.packed(bounds), sizes(points, bounds))
+
+
+def batches(
     points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None
-) -> tuple[tuple[Any, ...], Sizes, Sizes]:
-    """For kernels: points and their bounds, then queries and theirs, all contiguous; and the sizes of the two."""
-    searched = layout.packed(points), layout.packed(point_bounds)
-    centres = searched if queries is None else (layout.packed(queries), layout.packed(query_bounds))
-    return (*searched, *centres), sizes(*searched), sizes(*centres)
+) -> tuple[Batch, Batch]:
+    """The points and the queries, which are the points again if there are none."""
+    searched = batch(points, point_bounds)
+    return searched, searched if queries is None else batch(queries, query_bounds)
 
 
-def empty_grid(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+def list_sizes(pooled: Tensor, P: int, indices: Tensor, stride: int) -> plan.ListSizes:
+    *batch_shape, Q, C = pooled.shape
+    k = indices.shape[-1] if indices.dim() > 1 else 0
+    return plan.ListSizes(math.prod(batch_shape) * Q, Q, P, k, indices.numel(), C, stride)
+
+
+def empty_grid(points: Tensor, bounds: Tensor | None) -> Grid:
     size = Sizes(*map(int, sizes(points, bounds)))
-    return points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4))
+    return Grid(points.new_empty(size.tables << size.bits, dtype=torch.int32), points.new_empty((size.rows, 4)))
 
 
 def record_stride(rows: int) -> int:
     return (rows // FAN + 2) * FAN
 
 
-def empty_tree(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+def empty_tree(points: Tensor, bounds: Tensor | None) -> Tree:
     """With room to read a whole node from any record or box on."""
     rows = sizes(points, bounds).rows
-    return points.new_empty((4, record_stride(rows))), points.new_empty((7, rows // (FAN - 1) + 2 * FAN))
+    return Tree(points.new_empty((4, record_stride(rows))), points.new_empty((7, rows // (FAN - 1) + 2 * FAN)))
 
 
 def by_cloud(points: Tensor, queries: Tensor | None, query_bounds: Tensor | None) -> tuple[int, int]:
@@ -85,7 +126,7 @@ def readable(values: Tensor) -> bool:
     return values.is_cpu and not torch.compiler.is_compiling() and is_plain(values) and not watched()
 
 
-def coordinates(name: str, value: Any) -> Tensor:
+def coordinates(name: str, value: Tensor) -> Tensor:
     """Checked, and in float32 if they came in 16 bits."""
     checks.tensor(name, value)
     if value.dim() not in (2, 3) or value.shape[-1] not in (2, 3):
@@ -100,20 +141,37 @@ def coordinates(name: str, value: Any) -> Tensor:
     return value.float() if value.dtype.itemsize == 2 else value
 
 
-def bounds_of(name: str, points: Tensor, lengths: Any, offsets: Any) -> Tensor | None:
+def bounds_of(name: str, points: Tensor, ragged: Ragged) -> Tensor | None:
     """`name` is "point" or "query". Values are checked too where that needs no sync."""
     packed, owner = points.dim() == 2, "points" if name == "point" else "queries"
-    (argument, bounds), (other, unused) = [(f"{name}_lengths", lengths), (f"{name}_offsets", offsets)][
-        :: -1 if packed else 1
-    ]
+    kind, other = ("offsets", "lengths") if packed else ("lengths", "offsets")
+    bounds, unused = (ragged.offsets, ragged.lengths) if packed else (ragged.lengths, ragged.offsets)
     if unused is not None:
-        raise checks.ShapeError(f"{other} does not go with {owner} of shape {tuple(points.shape)}: give {argument}")
+        shape = tuple(points.shape)
+        raise checks.ShapeError(f"{name}_{other} does not go with {owner} of shape {shape}: give {name}_{kind}")
     if bounds is None:
         return None
-    return checked_bounds(argument, bounds, None if packed else points.shape[0], points.shape[-2], owner, points)
+    count = None if packed else points.shape[0]
+    return checked_bounds(f"{name}_{kind}", bounds, count, points.shape[-2], owner, points)
 
 
-def checked_bounds(argument: str, bounds: Any, count: int | None, rows: int, owner: str, main: Tensor) -> Tensor:
+def capturing(device: torch.device) -> bool:
+    """Whether work on `device` is going into a CUDA graph, and so does not run until a replay."""
+    return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def sent(values: Tensor, device: torch.device) -> Tensor:
+    """Integers on `device`, as int64, with the values that they have now.
+
+    A GPU would read pinned memory whenever it reached the copy, and the caller may have refilled it by then. A clone
+    is not pinned, so it is staged before this returns. Only a CUDA graph reads the original, at each replay.
+    """
+    if values.device == device or torch.compiler.is_compiling():  # a compiler would drop the clone
+        return values.to(device, torch.int64)
+    return (values if capturing(device) else values.clone()).to(device, torch.int64, non_blocking=True)
+
+
+def checked_bounds(argument: str, bounds: Tensor, count: int | None, rows: int, owner: str, main: Tensor) -> Tensor:
     """The lengths of `count` clouds, or with no count, offsets; as int64, on the device of `main`."""
     checks.tensor(argument, bounds, INTEGERS)
     if bounds.dim() != 1 or (bounds.shape[0] < 1 if count is None else bounds.shape[0] != count):
@@ -123,7 +181,7 @@ def checked_bounds(argument: str, bounds: Any, count: int | None, rows: int, own
         checks.same_device(argument, bounds, owner, main)
     elif readable(bounds):
         _check_values(argument, bounds, rows, count is None)
-    return bounds.to(main.device, torch.int64, non_blocking=bounds.is_cpu)
+    return sent(bounds, main.device)
 
 
 def _check_values(argument: str, bounds: Tensor, rows: int, packed: bool) -> None:
@@ -148,7 +206,7 @@ def check_match(points: Tensor, point_bounds: Tensor | None, queries: Tensor, qu
         raise checks.ShapeError(f"query_offsets must describe as many clouds as point_offsets, {ours}, got {theirs}")
 
 
-def check_features(features: Any, points: Tensor) -> None:
+def check_features(features: Tensor, points: Tensor) -> None:
     checks.tensor("features", features)
     if features.shape[:-1] != points.shape[:-1]:
         wanted = ", ".join(map(str, (*points.shape[:-1], "C")))
@@ -160,6 +218,6 @@ def check_features(features: Any, points: Tensor) -> None:
         raise checks.ShapeError(f"features must hold at most {MAX_POINTS} points, got {rows}")
 
 
-def check_reduction(reduce: Any) -> None:
+def check_reduction(reduce: str) -> None:
     if reduce not in REDUCTIONS:
         raise ValueError(f'reduce must be "max", "min", "mean" or "sum", got {reduce!r}')

@@ -1,12 +1,12 @@
 """The public ops that read features at given indices."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from onepass.points import clouds, operators
+from onepass.points.clouds import Ragged
 from onepass.points.constants import MAX_POINTS
 from onepass.points.index import PointIndex, search
 from onepass.points.neighbors import nearest
@@ -14,7 +14,9 @@ from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 
 
-def checked_indices(features: Any, indices: Any, flat: bool = False, name: str = "indices", least: int = -1) -> Tensor:
+def checked_indices(
+    features: Tensor, indices: Tensor, flat: bool = False, name: str = "indices", least: int = -1
+) -> Tensor:
     """As int64. Their values are checked too where that needs no sync."""
     checks.tensor("features", features)
     if features.dim() not in (2, 3):
@@ -40,8 +42,9 @@ def _check_rows(count: int) -> None:
 
 def gather_neighbors(features: Tensor, indices: Tensor) -> Tensor:
     """The rows of `features` (B, P, C) at `indices` (B, ...), as (B, ..., C); zeros at -1. Packed batches drop B."""
+    checks.tensor("indices", indices, clouds.INTEGERS)
+    _check_rows(indices.numel())  # before their values are read, which would expand them
     indices = checked_indices(features, indices)
-    _check_rows(indices.numel())
     return operators.gathered(features, indices)
 
 
@@ -51,8 +54,12 @@ def pool_neighbors(features: Tensor, indices: Tensor, reduce: str = "max", *, of
     -1 is skipped, and a row with nothing else gives zeros. With `offsets`, the two are what `radius_graph` gives.
     """
     clouds.check_reduction(reduce)
+    checks.tensor("indices", indices, clouds.INTEGERS)
+    _check_rows(math.prod(indices.shape[:-1]))
     indices = checked_indices(features, indices, offsets is not None)
     if offsets is not None:
+        checks.tensor("offsets", offsets, clouds.INTEGERS)
+        _check_rows(offsets.numel() - 1)
         offsets = clouds.checked_bounds("offsets", offsets, None, len(indices), "indices", indices)
         if features.dim() == 3 and (offsets.shape[0] - 1) % max(features.shape[0], 1):
             wanted = f"({features.shape[0]} * Q + 1,)"
@@ -60,7 +67,6 @@ def pool_neighbors(features: Tensor, indices: Tensor, reduce: str = "max", *, of
     elif indices.dim() != features.dim():
         wanted = ", ".join(map(str, (*features.shape[:-2], "Q", "k")))
         raise checks.ShapeError(f"indices must have shape ({wanted}), got {tuple(indices.shape)}")
-    _check_rows(math.prod(indices.shape[:-1]) if offsets is None else offsets.shape[0] - 1)
     return operators.pooled(features, indices, offsets, None, reduce)
 
 
@@ -89,7 +95,7 @@ def interpolate(
     A query that is itself a point gets that point's features, and one whose cloud is empty gets zeros.
     """
     checks.tensor("queries", queries)
-    found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
+    found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
     clouds.check_features(features, found.points)
     distances, indices = nearest(found, k)
     wide = compute_type(features.dtype)

@@ -4,12 +4,11 @@ Indices count within a cloud, or within the whole of a packed batch, and -1 mean
 searched against itself, and each point's own index is left out.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from onepass.points import operators
+from onepass.points.clouds import Ragged
 from onepass.points.constants import MAX_NEIGHBOURS
 from onepass.points.index import PointIndex, Search, search
 from onepass.runtime import checks
@@ -33,7 +32,7 @@ def ball_query(
     radius, k = checks.non_negative("radius", radius), checks.count("k", k, MAX_NEIGHBOURS)
     if select not in ("nearest", "first"):
         raise ValueError(f'select must be "nearest" or "first", got {select!r}')
-    found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
+    found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
     return operators.ball_neighbors(*found.constants, *found.grid(radius * radius), bool(inclusive), k, select)
 
 
@@ -53,11 +52,11 @@ def radius_graph(
     They are in rising order. The size of the result depends on the data, so this waits for the device.
     """
     radius = checks.non_negative("radius", radius)
-    found = search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets)
+    found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
     return operators.ball_graph(*found.constants, *found.grid(radius * radius), bool(inclusive))
 
 
-def nearest(found: Search, k: Any) -> tuple[Tensor, Tensor]:
+def nearest(found: Search, k: int) -> tuple[Tensor, Tensor]:
     distances, indices = operators.nearest_neighbors(
         *found.constants, *found.tree(), checks.count("k", k, MAX_NEIGHBOURS)
     )
@@ -83,4 +82,5 @@ def knn(
 
     Ties go to the lowest index. The distances have gradients to both sets of coordinates.
     """
-    return nearest(search(points, queries, point_lengths, point_offsets, query_lengths, query_offsets), k)
+    found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
+    return nearest(found, k)

@@ -6,36 +6,52 @@ import torch
 from torch import Tensor
 
 from onepass.points import clouds, operators
-from onepass.points.index import NONE, PointIndex, search
+from onepass.points.clouds import DENSE, Ragged
+from onepass.points.index import PointIndex, search
 from onepass.runtime import checks
 from onepass.runtime.operator import wants_grad
 
 
 def pool_with_radius_sq(
-    points: Tensor | PointIndex, queries: Tensor, features: Tensor, radius_sq: float | Tensor, reduce: str = "max",
-    inclusive: bool = True, weight: Tensor | None = None, counted: bool = False,
-    bounds: tuple[Tensor | None, ...] = (None,) * 4,
-) -> Any:  # fmt: skip
-    """`bounds` are the lengths and offsets of the points, then those of the queries."""
+    points: Tensor | PointIndex,
+    queries: Tensor,
+    features: Tensor,
+    radius_sq: float | Tensor,
+    reduce: str = "max",
+    inclusive: bool = True,
+    weight: Tensor | None = None,
+    counted: bool = False,
+    of_points: Ragged = DENSE,
+    of_queries: Ragged = DENSE,
+) -> Any:
     clouds.check_reduction(reduce)
     checks.tensor("queries", queries)
-    found = search(points, queries, *bounds)
-    cloud, centres = found[:2]
+    found = search(points, queries, of_points, of_queries)
+    cloud, centres = found.points, found.queries
     clouds.check_features(features, cloud)
     if weight is not None:
         shape = cloud.shape[-1], features.shape[-1]
         checks.companion("position_weight", weight, checks.alike(features.dtype), shape, "points", cloud)
     elif wants_grad(cloud, centres):  # the result is then piecewise constant in the coordinates
-        cloud, centres = found.constants[:2]  # type: ignore[assignment]
+        cloud, centres, _, _ = found.constants
     if isinstance(radius_sq, Tensor):
         checks.companion(
             "radius_sq", radius_sq, (torch.float64,), (), "points", radius_sq if radius_sq.is_cpu else cloud
         )
-    grid = (radius_sq, *NONE, 0.0, 0.0) if isinstance(radius_sq, Tensor) else (None, *found.grid(radius_sq))
+    grid = (radius_sq, None, None, 0.0, 0.0) if isinstance(radius_sq, Tensor) else (None, *found.grid(radius_sq))
     pooled, _, counts = operators.pool_balls(
-        features, cloud, centres, weight, found.point_bounds, found.query_bounds, *grid, bool(inclusive), reduce,
-        wants_grad(features, cloud, centres, weight), bool(counted),
-    )  # fmt: skip
+        features,
+        cloud,
+        centres,
+        weight,
+        found.point_bounds,
+        found.query_bounds,
+        *grid,
+        bool(inclusive),
+        reduce,
+        wants_grad(features, cloud, centres, weight),
+        bool(counted),
+    )
     return (pooled, counts) if counted else pooled
 
 
@@ -61,7 +77,17 @@ def ball_pool(
     (3, C), what is pooled is `features[p] + (points[p] - queries[q]) @ position_weight`, and the coordinates get
     gradients too. In a tie, the gradient goes to the lowest index.
     """
-    radius, bounds = checks.non_negative("radius", radius), (point_lengths, point_offsets, query_lengths, query_offsets)
+    radius = checks.non_negative("radius", radius)
+    of_points, of_queries = Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets)
     return pool_with_radius_sq(
-        points, queries, features, radius * radius, reduce, inclusive, position_weight, return_counts, bounds
+        points,
+        queries,
+        features,
+        radius * radius,
+        reduce,
+        inclusive,
+        position_weight,
+        return_counts,
+        of_points,
+        of_queries,
     )

@@ -1,6 +1,7 @@
 """How to search a cloud, and the launch configurations for it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onepass.points.constants import FAN, FAN_BITS, MIN_BITS
 from onepass.runtime.device import Device
@@ -71,9 +72,19 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     ordered = grid and P * C * itemsize > CACHED_FEATURES and 16 * Q > P
     registers = 128 if itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
     return Search(
-        grid, ordered, group, min(threads, 128), 4, hits, unroll, channels, warps,
-        programs(cdiv(queries, group), gpu, 7 if group == 1 else 4), registers, describe(grid),
-    )  # fmt: skip
+        grid,
+        ordered,
+        group,
+        min(threads, 128),
+        4,
+        hits,
+        unroll,
+        channels,
+        warps,
+        programs(cdiv(queries, group), gpu, 7 if group == 1 else 4),
+        registers,
+        describe(grid),
+    )
 
 
 def uses_tree(B: int, P: int, Q: int) -> bool:
@@ -113,6 +124,18 @@ def sampling(largest: int, mean: int, itemsize: int, gpu: Device) -> list[Sampli
         unroll = min(4, cdiv(mean, FAN * 32 * warps))
         plans.append(Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change"))
     return plans
+
+
+class ListSizes(NamedTuple):
+    """Of pooling over lists of indices, in the order that kernels take them."""
+
+    M: int  # lists in the batch
+    Q: int  # lists for each cloud
+    P: int  # points in each cloud
+    k: int  # indices in each list; 0 if they are flat, and offsets mark the lists
+    total: int  # indices in all
+    C: int
+    stride: int  # between the rows that are read
 
 
 def list_tile(C: int, itemsize: int, k: int = 0) -> tuple[int, int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onepass.points import clouds, operators
+from onepass.points.clouds import Ragged
 from onepass.points.constants import MAX_POINTS
 from onepass.points.index import PointIndex, Search, search
 from onepass.runtime import checks, shards
@@ -42,11 +43,9 @@ def sampled(found: Search, count: int, start: int | Tensor = 0) -> Tensor:
 
         given = points, bounds, start if isinstance(start, Tensor) else None
         return shards.on_shards(mine, given, (0, [int(found.points.dim() == 3)] * 3))
-    B, (starts, first) = (
-        clouds.sizes(found.points, bounds).clouds,
-        (start, 0) if isinstance(start, Tensor) else (None, start),
-    )
-    return operators.farthest_samples(points, bounds, found.tree()[0], starts, None, first, B * count).view(B, count)
+    B, (records, _) = clouds.sizes(found.points, bounds).clouds, found.tree()
+    starts, first = (start, 0) if isinstance(start, Tensor) else (None, start)
+    return operators.farthest_samples(points, bounds, records, starts, None, first, B * count).view(B, count)
 
 
 def farthest_points(
@@ -62,7 +61,8 @@ def farthest_points(
     `start` counts within a cloud, and may be a tensor (B,). Points that are not finite are never chosen. An empty cloud
     gives -1, as does one that runs out of points where that could not be seen without a sync.
     """
-    found, count = search(points, None, point_lengths, point_offsets), checks.count("count", count, MAX_POINTS)
+    found = search(points, None, Ragged(point_lengths, point_offsets))
+    count = checks.count("count", count, MAX_POINTS)
     B = clouds.sizes(found.points, found.point_bounds).clouds
     if isinstance(start, Tensor):
         checks.companion("start", start, clouds.INTEGERS, (B,), "points", start if start.is_cpu else found.points)
@@ -73,7 +73,7 @@ def farthest_points(
     if B * count > MAX_POINTS:
         raise ValueError(f"count must be at most {MAX_POINTS // B} for {B} clouds, got {count}")
     if isinstance(start, Tensor):
-        start = start.to(found.points.device, torch.int64, non_blocking=start.is_cpu)
+        start = clouds.sent(start, found.points.device)
     indices = sampled(found, count, start)
     return indices[0] if found.points.dim() == 2 and found.point_bounds is None else indices
 
@@ -90,7 +90,8 @@ def voxel_downsample(
 
     Voxels are in order of x, then y, then z. The size of the result depends on the data, so this waits for the device.
     """
-    found, size = search(points, None, point_lengths, point_offsets), checks.number("size", size)
+    found = search(points, None, Ragged(point_lengths, point_offsets))
+    size = checks.number("size", size)
     if not 0 < size < math.inf:
         raise ValueError(f"size must be positive and finite, got {size}")
     if features is not None:

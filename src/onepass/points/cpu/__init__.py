@@ -11,6 +11,16 @@ from onepass.points.cpu.tree import point_tree
 from onepass.points.voxels import voxel_members
 
 __all__ = [
-    "ball_graph", "ball_neighbors", "farthest_samples", "nearest_neighbors", "point_grid", "point_tree", "pool_balls",
-    "pool_balls_backward", "pool_balls_weight_backward", "pool_lists", "pool_lists_backward", "voxel_members",
-]  # fmt: skip
+    "ball_graph",
+    "ball_neighbors",
+    "farthest_samples",
+    "nearest_neighbors",
+    "point_grid",
+    "point_tree",
+    "pool_balls",
+    "pool_balls_backward",
+    "pool_balls_weight_backward",
+    "pool_lists",
+    "pool_lists_backward",
+    "voxel_members",
+]

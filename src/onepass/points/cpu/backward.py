@@ -1,13 +1,11 @@
 """Sending each pooled value's gradient to the point that won it, and to the position term's weight."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from onepass.runtime import layout
-from onepass.runtime.cpu.compile import array, kernel
+from onepass.runtime.cpu.compile import Array, array, kernel
 from onepass.runtime.cpu.math import widen
 from onepass.runtime.cpu.threads import spread
 
@@ -15,7 +13,7 @@ STRIP = 16  # channels that one thread of a backward owns: a cache line of float
 
 
 @kernel
-def pool_scatter(begin: int, end: int, grad: Any, winners: Any, total: Any, M: int, C: int, stride: int) -> None:
+def pool_scatter(begin: int, end: int, grad: Array, winners: Array, total: Array, M: int, C: int, stride: int) -> None:
     """An item is a strip of channels, so threads share nothing and sums keep their order."""
     left, right = begin * STRIP, min(end * STRIP, C)
     for q in range(M):
@@ -36,9 +34,18 @@ def pool_balls_backward(grad: Tensor, winners: Tensor, rows: int, d_features: Te
 
 @kernel
 def pool_moments(
-    begin: int, end: int, grad: Any, winners: Any, points: Any, queries: Any, sums: Any, sizes: Any
+    begin: int,
+    end: int,
+    grad: Array,
+    winners: Array,
+    points: Array,
+    queries: Array,
+    sums: Array,
+    M: int,
+    C: int,
+    stride: int,
+    axes: int,
 ) -> None:
-    M, C, stride, axes = sizes
     for q in range(M):
         for c in range(begin * STRIP, min(end * STRIP, C)):
             winner = np.int64(winners[q * C + c])
@@ -54,5 +61,5 @@ def pool_balls_weight_backward(
     if grad.numel():
         M, (grad, stride) = grad.numel() // C, layout.rows(grad, C)
         arrays = map(array, (grad, winners, layout.packed(points), layout.packed(queries), sums))
-        spread(pool_moments, layout.cdiv(C, STRIP), 16 * M * STRIP, *arrays, (M, C, stride, axes))
+        spread(pool_moments, layout.cdiv(C, STRIP), 16 * M * STRIP, *arrays, M, C, stride, axes)
     d_weight.copy_(sums)

@@ -8,9 +8,15 @@ from torch import Tensor
 
 from onepass.points import clouds
 from onepass.points.cpu import ranking
-from onepass.points.cpu.batches import batch, coordinates, located, squared
-from onepass.points.cpu.walk import QUEUE, collect, find_runs, prepare
-from onepass.runtime.cpu.compile import array, kernel
+from onepass.points.cpu.batches import (
+    FlatBatch,
+    coordinates,
+    distance_between,
+    flat_batch,
+    located,
+)
+from onepass.points.cpu.walk import QUEUE, Balls, collect, find_runs, prepare
+from onepass.runtime.cpu.compile import Array, array, kernel
 from onepass.runtime.cpu.math import like, outline, row
 from onepass.runtime.cpu.rows import release, workspace
 from onepass.runtime.cpu.threads import spread
@@ -19,7 +25,7 @@ _NEAREST, _FIRST, _COUNT, _ALL = range(4)
 
 
 @outline
-def _sort(values: Any) -> None:
+def _sort(values: Array) -> None:
     """Shell's sort, since Numba's own would allocate."""
     gap = len(values) // 3 + 1 if len(values) > 32 else 1
     while gap:
@@ -34,16 +40,25 @@ def _sort(values: Any) -> None:
 
 @kernel
 def ball_search(
-    begin: int, end: int, points: Any, queries: Any, balls: Any, own: bool, task: int, k: int, offsets: Any, out: Any
+    begin: int,
+    end: int,
+    points: FlatBatch,
+    queries: FlatBatch,
+    balls: Balls,
+    own: bool,
+    task: int,
+    k: int,
+    offsets: Array,
+    out: Array,
 ) -> None:
     memory, (queue, runs) = workspace(np.int32(0), QUEUE + 1, (True, True))
-    keys_memory, (sorted_keys, piled_keys) = workspace(balls[4], ranking.room(k), (True, True))
-    pile_memory, (owners, order) = workspace(np.int32(0), ranking.room(k), (True, True))
+    keys_memory, (sorted_keys, candidate_keys) = workspace(balls.limit, ranking.room(k), (True, True))
+    rows_memory, (owners, order) = workspace(np.int32(0), ranking.room(k), (True, True))
     codes_memory, (codes,) = workspace(np.float32(0), ranking.room(k), (True,))
-    keys, pile = sorted_keys[:k], (piled_keys, owners, codes, order)
+    keys, candidates = sorted_keys[:k], ranking.Candidates(candidate_keys, owners, codes, order)
     for q in range(begin, end):
         place, found = located(queries, q), 0
-        base, best = place[0] * points[4], row(out, q, k, k)
+        base, best = place.cloud * points.width, row(out, q, k, k)
         mine = out[offsets[q] : offsets[q + 1]] if task == _ALL else best
         ranking.clear(keys, best)
         for run in range(0, find_runs(runs, balls, points, place), 2):
@@ -54,35 +69,35 @@ def ball_search(
                     if task == _ALL:
                         mine[found] = point - base
                     elif task != _COUNT:
-                        x, y, z = coordinates(points, np.int64(point))
-                        key = squared(x - place[1], y - place[2], z - place[3]) if task == _NEAREST else like(point, x)
-                        found = ranking.settle(pile, found, keys, best) if found == 2 * k else found
+                        other = coordinates(points, np.int64(point))
+                        key = distance_between(other, place) if task == _NEAREST else like(point, other.x)
+                        found = ranking.select_top_k(candidates, found, keys, best) if found == 2 * k else found
                         if not ranking.beats(key, point, keys[k - 1], best[k - 1]):
                             continue
-                        piled_keys[found], owners[found] = key, point
+                        candidate_keys[found], owners[found] = key, point
                     found += 1
         if task == _COUNT:
             offsets[q + 1] = found
         elif task == _ALL:
             _sort(mine)
         else:
-            ranking.settle(pile, found, keys, best)
+            ranking.select_top_k(candidates, found, keys, best)
             ranking.count_from(best, base)
     release(memory)
     release(keys_memory)
-    release(pile_memory)
+    release(rows_memory)
     release(codes_memory)
 
 
 def _searching(
     points: Tensor, queries: Tensor | None, point_bounds: Any, query_bounds: Any, *grid: Any
 ) -> Callable[..., None]:
-    given, _, centres = clouds.laid_out(points, queries, point_bounds, query_bounds)
-    balls, work = prepare(given[0], given[1], centres.rows, *grid)
+    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+    balls, work = prepare(cloud, query.size.rows, *grid)
 
     def run(task: int, k: int, offsets: Tensor, out: Tensor) -> None:
-        batches = batch(*given[:2]), batch(*given[2:])
-        spread(ball_search, centres.rows, work, *batches, balls, queries is None, task, k, array(offsets), array(out))
+        search = flat_batch(cloud), flat_batch(query), balls, queries is None
+        spread(ball_search, query.size.rows, work, *search, task, k, array(offsets), array(out))
 
     return run
 

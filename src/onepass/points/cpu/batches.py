@@ -1,24 +1,47 @@
-"""Reading a batch of clouds in a kernel, as a tuple: flat coordinates, their axes, the bounds' address, its `Sizes`."""
+"""Reading a batch of clouds in a kernel. `clouds.py` says how one is given."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from onepass.points import clouds
-from onepass.runtime import layout
-from onepass.runtime.cpu.compile import address, array
+from onepass.points.clouds import Batch
+from onepass.runtime.cpu.compile import Array, address, array
 from onepass.runtime.cpu.math import inline, like
 from onepass.runtime.cpu.rows import row_at
 
 
-def batch(points: Tensor, bounds: Tensor | None) -> tuple[Any, ...]:
-    """For contiguous bounds, which the caller keeps alive."""
-    return array(layout.packed(points)), points.shape[-1], address(bounds), *clouds.sizes(points, bounds)
+class FlatBatch(NamedTuple):
+    """A `Batch`, as a kernel takes it. The caller keeps that alive."""
+
+    flat: Array
+    axes: int
+    bounds_at: int  # an address, or 0
+    clouds: int
+    width: int
+    rows: int
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    z: float
+
+
+class Located(NamedTuple):
+    """A point, with the number of its cloud."""
+
+    cloud: int
+    x: float
+    y: float
+    z: float
+
+
+def flat_batch(batch: Batch) -> FlatBatch:
+    return FlatBatch(array(batch.points), batch.points.shape[-1], address(batch.bounds), *batch.size)
 
 
 @inline
-def rows_of(batch: Any, cloud: int) -> tuple[int, int]:
+def rows_of(batch: FlatBatch, cloud: int) -> tuple[int, int]:
     _, _, bounds_at, count, width, rows = batch
     bounds = row_at(bounds_at, np.int64(0), 0, count + 1)
     if bounds_at == 0:
@@ -30,16 +53,16 @@ def rows_of(batch: Any, cloud: int) -> tuple[int, int]:
 
 
 @inline
-def coordinates(batch: Any, row: int) -> Any:
+def coordinates(batch: FlatBatch, row: int) -> Point:
     """x, y and z, with x made NaN if any is not finite. Such a point then fails every test, even at radius inf."""
-    points, axes = batch[:2]
+    points, axes = batch.flat, batch.axes
     x, y = points[axes * row], points[axes * row + 1]
     z, zero = points[3 * row + 2] if axes == 3 else like(0, x), like(0, x)
-    return x + (x * zero + y * zero + z * zero), y, z
+    return Point(x + (x * zero + y * zero + z * zero), y, z)
 
 
 @inline
-def located(batch: Any, row: int) -> Any:
+def located(batch: FlatBatch, row: int) -> Located:
     """A row's cloud and coordinates. Padding is not finite."""
     _, _, bounds_at, count, width, _ = batch
     cloud, above = row // width if width else 0, 0 if width else count
@@ -47,9 +70,15 @@ def located(batch: Any, row: int) -> Any:
         middle = (cloud + above) // 2
         cloud, above = (middle, above) if row_at(bounds_at, np.int64(0), middle, 1)[0] <= row else (cloud, middle)
     (start, stop), (x, y, z) = rows_of(batch, cloud) if count else (0, 0), coordinates(batch, row)
-    return cloud, x if start <= row < stop else like(np.nan, x), y, z
+    return Located(cloud, x if start <= row < stop else like(np.nan, x), y, z)
 
 
 @inline
-def squared(dx: Any, dy: Any, dz: Any) -> Any:
+def squared(dx: float, dy: float, dz: float) -> float:
     return (dx * dx + dy * dy) + dz * dz
+
+
+@inline
+def distance_between(a: Point | Located, b: Point | Located) -> float:
+    """Squared."""
+    return squared(a.x - b.x, a.y - b.y, a.z - b.z)

@@ -1,22 +1,21 @@
 """Building the cell grid on the CPU, and looking a query up in it. `constants.py` describes the grid."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onepass.points import clouds
+from onepass.points.clouds import Batch, Grid
 from onepass.points.constants import FAR, FAR_BITS, FAR_SHIFT, HASH_CLOUD, HASH_Y, HASH_Z, WIDTH_MARGIN
-from onepass.points.cpu.batches import batch, coordinates, located
-from onepass.runtime import layout
-from onepass.runtime.cpu.compile import array, kernel
+from onepass.points.cpu.batches import FlatBatch, Located, coordinates, flat_batch, located
+from onepass.runtime.cpu.compile import Array, array, kernel
 from onepass.runtime.cpu.math import bits_of, float_of, inline, like
 from onepass.runtime.cpu.threads import spread
 
 
-def rounded(r2: float, points: Tensor) -> Any:
+def rounded(r2: float, points: Tensor) -> np.floating:
     with np.errstate(over="ignore"):
         return (np.float64 if points.dtype == torch.float64 else np.float32)(r2)
 
@@ -27,43 +26,42 @@ def cells_per_unit(r2: np.floating) -> float:
 
 
 @inline
-def _cell(coordinate: Any, per_unit: float) -> Any:
+def _cell(coordinate: float, per_unit: float) -> int:
     scaled = np.float64(coordinate) * per_unit
     number = (bits_of(abs(scaled) + FAR) - FAR_BITS) >> FAR_SHIFT
     return ~number if scaled < 0 else number
 
 
 @inline
-def hashed(cloud: int, x: Any, y: Any, z: Any, per_unit: float) -> Any:
-    return _cell(x, per_unit), _across(_cell(y, per_unit), _cell(z, per_unit)) + np.uint64(cloud) * np.uint64(
-        HASH_CLOUD
-    )
+def hashed(place: Located, per_unit: float) -> tuple[int, np.uint64]:
+    """The cell's number along x, and a hash of its numbers across."""
+    across = _across(_cell(place.y, per_unit), _cell(place.z, per_unit))
+    return _cell(place.x, per_unit), across + np.uint64(place.cloud) * np.uint64(HASH_CLOUD)
 
 
 @inline
-def _across(y: Any, z: Any) -> Any:
+def _across(y: int, z: int) -> np.uint64:
     """Unsigned, because Numba lets LLVM assume that signed arithmetic never wraps."""
     return np.uint64(y) * np.uint64(HASH_Y) + np.uint64(z) * np.uint64(HASH_Z)
 
 
 @inline
-def bucket(along: Any, across: Any, dy: int, dz: int, bits: int) -> Any:
+def bucket(along: int, across: np.uint64, dy: int, dz: int, bits: int) -> np.int64:
     return (np.int64((across + _across(dy, dz)) >> np.uint64(64 - bits)) + along) & ((1 << bits) - 1)
 
 
 @kernel
-def grid_buckets(begin: int, end: int, points: Any, buckets: Any, bits: int, per_unit: float) -> None:
+def grid_buckets(begin: int, end: int, points: FlatBatch, buckets: Array, bits: int, per_unit: float) -> None:
     for row in range(begin, end):
-        cloud, x, y, z = located(points, row)
-        along, across = hashed(cloud, x, y, z, per_unit)
-        buckets[row] = (
-            bucket(along, across, 0, 0, bits) if x == x else row % (points[4] or points[5])
-        )  # padding is dealt out evenly
+        place = located(points, row)
+        along, across = hashed(place, per_unit)
+        # Padding is dealt out evenly.
+        buckets[row] = bucket(along, across, 0, 0, bits) if place.x == place.x else row % (points.width or points.rows)
 
 
 @kernel
-def grid_sort(begin: int, end: int, points: Any, buckets: Any, starts: Any, cells: Any, bits: int) -> None:
-    held = points[4] or points[5]
+def grid_sort(begin: int, end: int, points: FlatBatch, buckets: Array, starts: Array, cells: Array, bits: int) -> None:
+    held = points.width or points.rows
     for number in range(begin, end):
         table, base = starts[number << bits : number + 1 << bits], number * held
         table[:] = 0
@@ -78,8 +76,17 @@ def grid_sort(begin: int, end: int, points: Any, buckets: Any, starts: Any, cell
             cells[at + 3] = float_of(like(row, bits_of(cells[at])))
 
 
+def _build(batch: Batch, r2: float, grid: Grid) -> None:
+    size, points, buckets = batch.size, flat_batch(batch), np.empty(batch.size.rows, np.int32)
+    spread(grid_buckets, size.rows, 16, points, buckets, size.bits, cells_per_unit(rounded(r2, batch.points)))
+    spread(grid_sort, size.tables, 32 * size.width, points, buckets, array(grid.starts), array(grid.cells), size.bits)
+
+
+def build(batch: Batch, r2: float) -> Grid:
+    grid = clouds.empty_grid(batch.points, batch.bounds)
+    _build(batch, r2, grid)
+    return grid
+
+
 def point_grid(points: Tensor, bounds: Tensor | None, r2: float, starts: Tensor, cells: Tensor) -> None:
-    bounds, buckets, size = layout.packed(bounds), np.empty(len(cells), np.int32), clouds.sizes(points, bounds)
-    given, per_unit = batch(points, bounds), cells_per_unit(rounded(r2, points))
-    spread(grid_buckets, size.rows, 16, given, buckets, size.bits, per_unit)
-    spread(grid_sort, size.tables, 32 * size.width, given, buckets, array(starts), array(cells), size.bits)
+    _build(clouds.batch(points, bounds), r2, Grid(starts, cells))

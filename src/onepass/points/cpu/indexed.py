@@ -1,16 +1,18 @@
 """Pooling the features at given indices, and its backward. An index outside its cloud reads NaN."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from onepass.points import clouds
 from onepass.points.constants import NOBODY, REDUCTIONS
 from onepass.points.cpu.backward import STRIP
-from onepass.points.cpu.pool import finish, restart, take
+from onepass.points.cpu.pool import Accumulator, finish, restart, take
+from onepass.points.plan import ListSizes
 from onepass.runtime import layout
-from onepass.runtime.cpu.compile import address, array, kernel
+from onepass.runtime.cpu.compile import Array, address, array, kernel
 from onepass.runtime.cpu.lanes import prefetch
 from onepass.runtime.cpu.math import copy, inline, like, narrow, row, widen
 from onepass.runtime.cpu.pages import expect_write
@@ -21,8 +23,17 @@ _MIN = REDUCTIONS.index("min")
 _AHEAD = 8  # places
 
 
+class _Addresses(NamedTuple):
+    """Of the tensors that may be absent, which is 0."""
+
+    offsets: int
+    weights: int
+    winners: int
+    counts: int
+
+
 @inline
-def _span(indices: Any, offsets_at: int, k: int, q: int) -> tuple[int, int]:
+def _span(indices: Array, offsets_at: int, k: int, q: int) -> tuple[int, int]:
     if offsets_at == 0:
         return q * k, q * k + k
     offsets = row_at(offsets_at, np.int64(0), q, 2)
@@ -30,7 +41,7 @@ def _span(indices: Any, offsets_at: int, k: int, q: int) -> tuple[int, int]:
 
 
 @inline
-def _fetch_ahead(features: Any, indices: Any, place: int, first: int, stride: int, C: int) -> None:
+def _fetch_ahead(features: Array, indices: Array, place: int, first: int, stride: int, C: int) -> None:
     """The start of a row that a later place will want. The CPU foresees the rest of a long one by itself."""
     start = (first + indices[min(place + _AHEAD, len(indices) - 1)]) * stride
     for c in range(0, min(C, 256 // features.itemsize), 64 // features.itemsize):
@@ -38,9 +49,9 @@ def _fetch_ahead(features: Any, indices: Any, place: int, first: int, stride: in
 
 
 @kernel
-def list_gather(begin: int, end: int, features: Any, indices: Any, out: Any, sizes: Any) -> None:
+def list_gather(begin: int, end: int, features: Array, indices: Array, out: Array, sizes: ListSizes) -> None:
     """The sums of lists of one."""
-    _, Q, P, _, C, stride = sizes
+    _, Q, P, _, _, C, stride = sizes
     for cloud in range(begin // max(Q, 1), (end - 1) // max(Q, 1) + 1):
         for q in range(max(begin, cloud * Q), min(end, cloud * Q + Q)):
             index, target = indices[q], row(out, q, C, C)
@@ -52,13 +63,21 @@ def list_gather(begin: int, end: int, features: Any, indices: Any, out: Any, siz
 
 @kernel
 def list_pool(
-    begin: int, end: int, features: Any, indices: Any, out: Any, at: Any, sizes: Any, reduction: int, zero: Any
+    begin: int,
+    end: int,
+    features: Array,
+    indices: Array,
+    out: Array,
+    at: _Addresses,
+    sizes: ListSizes,
+    reduction: int,
+    zero: float,
 ) -> None:
-    (offsets_at, weights_at, winners_at, counts_at), (_, Q, P, k, C, stride) = at, sizes
+    (offsets_at, weights_at, winners_at, counts_at), (_, Q, P, k, _, C, stride) = at, sizes
     values_memory, (best, values) = workspace(zero, C, (True, True))
     sums_memory, (sums,) = workspace(0.0, C, (True,))
     memory, (owner,) = workspace(np.int32(0), C, (True,))
-    working = best, values, sums, owner
+    working = Accumulator(best, values, sums, owner)
     for q in range(begin, end):
         (start, stop), found, first = _span(indices, offsets_at, k, q), 0, q // Q * P
         restart(working)
@@ -85,9 +104,11 @@ def list_pool(
 
 
 @kernel
-def list_scatter(begin: int, end: int, grad: Any, indices: Any, sums: Any, at: Any, sizes: Any, width: int) -> None:
+def list_scatter(
+    begin: int, end: int, grad: Array, indices: Array, sums: Array, at: _Addresses, sizes: ListSizes, width: int
+) -> None:
     """An item is `width` channels of one cloud, so threads share nothing and sums keep their order."""
-    (offsets_at, weights_at, counts_at), (_, Q, P, k, C, stride), one = at, sizes, sums.dtype.type(1)
+    (offsets_at, weights_at, _, counts_at), (_, Q, P, k, _, C, stride), one = at, sizes, sums.dtype.type(1)
     strips = (C + width - 1) // width
     for item in range(begin, end):
         cloud, left = item // strips, item % strips * width
@@ -105,38 +126,45 @@ def list_scatter(begin: int, end: int, grad: Any, indices: Any, sums: Any, at: A
                         target[c] += factor * widen(source[c])
 
 
-def _sizes(pooled: Tensor, P: int, indices: Tensor, stride: int) -> tuple[int, ...]:
-    return math.prod(pooled.shape[:-1]), pooled.shape[-2], P, indices.shape[-1], pooled.shape[-1], stride
-
-
 def pool_lists(
-    features: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, reduce: str, keep: bool,
-    output: Tensor, winners: Tensor | None, counts: Tensor | None,
-) -> None:  # fmt: skip
+    features: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    reduce: str,
+    keep: bool,
+    output: Tensor,
+    winners: Tensor | None,
+    counts: Tensor | None,
+) -> None:
     rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features.new_empty(0), 0)
-    sizes, others = _sizes(output, features.shape[-2], indices, stride), [*map(layout.packed, (offsets, weights))]
-    arrays = [*map(array, (rows, layout.packed(indices), output))]
+    sizes = clouds.list_sizes(output, features.shape[-2], indices, stride)
+    offsets, weights = layout.packed(offsets), layout.packed(weights)
+    arrays = array(rows), array(layout.packed(indices)), array(output)
     expect_write(output)
-    if sizes[3] == 1 and reduce == "sum" and offsets is None and weights is None:
-        spread(list_gather, sizes[0], sizes[4] + 16, *arrays, sizes)
+    if sizes.k == 1 and reduce == "sum" and offsets is None and weights is None:
+        spread(list_gather, sizes.M, sizes.C + 16, *arrays, sizes)
         return
-    spread(
-        list_pool, sizes[0], (indices.numel() // max(sizes[0], 1) + 2) * (sizes[4] + 16), *arrays,
-        (*map(address, (*others, winners, counts)),), sizes, REDUCTIONS.index(reduce),
-        MODELS[layout.compute_type(features.dtype)],
-    )  # fmt: skip
+    at = _Addresses(address(offsets), address(weights), address(winners), address(counts))
+    work, zero = (sizes.total // max(sizes.M, 1) + 2) * (sizes.C + 16), MODELS[layout.compute_type(features.dtype)]
+    spread(list_pool, sizes.M, work, *arrays, at, sizes, REDUCTIONS.index(reduce), zero)
 
 
 def pool_lists_backward(
-    grad: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, counts: Tensor | None, P: int,
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    counts: Tensor | None,
+    P: int,
     d_features: Tensor,
-) -> None:  # fmt: skip
+) -> None:
     with layout.summed_into(d_features) as sums:
         if grad.numel():
-            B, C, others = math.prod(grad.shape[:-2]), grad.shape[-1], [*map(layout.packed, (offsets, weights, counts))]
+            B, C = math.prod(grad.shape[:-2]), grad.shape[-1]
+            offsets, weights, counts = layout.packed(offsets), layout.packed(weights), layout.packed(counts)
             (rows, stride), width = layout.rows(grad, C), C if B >= 8 else 2 * STRIP
-            spread(
-                list_scatter, B * layout.cdiv(C, width), indices.numel() // B * (width + 16), array(rows),
-                array(layout.packed(indices)), array(sums), (*map(address, others),), _sizes(grad, P, indices, stride),
-                width,
-            )  # fmt: skip
+            arrays = array(rows), array(layout.packed(indices)), array(sums)
+            at = _Addresses(address(offsets), address(weights), 0, address(counts))
+            sizes = clouds.list_sizes(grad, P, indices, stride)
+            spread(list_scatter, B * layout.cdiv(C, width), sizes.total // B * (width + 16), *arrays, at, sizes, width)

@@ -1,6 +1,6 @@
 """The kernel that searches and pools, over the grid or by brute force."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from onepass.points import clouds
 from onepass.points.constants import NOBODY, REDUCTIONS
-from onepass.points.cpu.batches import batch, coordinates, located
-from onepass.points.cpu.walk import QUEUE, collect, find_runs, prepare
+from onepass.points.cpu.batches import FlatBatch, Located, coordinates, flat_batch, located
+from onepass.points.cpu.walk import QUEUE, Balls, collect, find_runs, prepare
 from onepass.runtime import layout
-from onepass.runtime.cpu.compile import address, array, kernel
+from onepass.runtime.cpu.compile import Array, address, array, kernel
 from onepass.runtime.cpu.math import fma, inline, like, narrow, outline, row, widen
 from onepass.runtime.cpu.rows import release, row_at, workspace
 from onepass.runtime.cpu.threads import spread
@@ -19,16 +19,24 @@ from onepass.runtime.cpu.threads import spread
 _MIN, _MEAN = REDUCTIONS.index("min"), REDUCTIONS.index("mean")
 
 
+class Accumulator(NamedTuple):
+    """One query's pool in the making, for each channel."""
+
+    best: Array
+    values: Array  # of the point in hand
+    sums: Array  # in float64
+    owner: Array  # the row that has the best
+
+
 @inline
-def restart(working: Any) -> None:
-    """A pool in the making is the best values, the values in hand, float64 sums, and who has the best."""
+def restart(working: Accumulator) -> None:
     best, _, sums, owner = working
     for c in range(len(best)):
         best[c], sums[c], owner[c] = -np.inf, -0.0, NOBODY
 
 
 @inline
-def take(working: Any, point: int, reduction: int, track: bool) -> None:
+def take(working: Accumulator, point: int, reduction: int, track: bool) -> None:
     """Pool the values in hand, which for a minimum are negated."""
     best, values, sums, owner = working
     if reduction >= _MEAN:
@@ -47,8 +55,10 @@ def take(working: Any, point: int, reduction: int, track: bool) -> None:
 
 
 @inline
-def finish(working: Any, q: int, found: int, reduction: int, out: Any, winners_at: int, counts_at: int) -> None:
-    (best, _, sums, owner), C = working, len(working[0])
+def finish(
+    working: Accumulator, q: int, found: int, reduction: int, out: Array, winners_at: int, counts_at: int
+) -> None:
+    (best, _, sums, owner), C = working, len(working.best)
     target, winners = row(out, q, C, C), row_at(winners_at, np.int32(0), q * C, C if winners_at else 0)
     for c in range(C if reduction >= _MEAN else 0):
         best[c] = sums[c] / (max(found, 1) if reduction == _MEAN else 1)
@@ -62,16 +72,23 @@ def finish(working: Any, q: int, found: int, reduction: int, out: Any, winners_a
 
 @outline
 def _pool(
-    hits: Any, features: Any, stride: int, points: Any, place: Any, weight: Any, reduction: int, track: bool,
-    working: Any,
-) -> None:  # fmt: skip
-    values = working[1]
+    hits: Array,
+    features: Array,
+    stride: int,
+    points: FlatBatch,
+    place: Located,
+    weight: Array,
+    reduction: int,
+    track: bool,
+    working: Accumulator,
+) -> None:
+    values = working.values
     C, sign = len(values), weight.dtype.type(-1 if reduction == _MIN else 1)
     for point in hits:
         source = row(features, point, stride, C)
         if len(weight):
             x, y, z = coordinates(points, np.int64(point))
-            dx, dy, dz = like(x - place[1], sign), like(y - place[2], sign), like(z - place[3], sign)
+            dx, dy, dz = like(x - place.x, sign), like(y - place.y, sign), like(z - place.z, sign)
             for_x, for_y, for_z = row(weight, 0, C, C), row(weight, 1, C, C), row(weight, 2, C, C)
             for c in range(C):
                 values[c] = sign * fma(dz, for_z[c], fma(dy, for_y[c], fma(dx, for_x[c], widen(source[c]))))
@@ -83,14 +100,25 @@ def _pool(
 
 @kernel
 def pool_search(
-    begin: int, end: int, points: Any, queries: Any, balls: Any, features: Any, weight: Any, out: Any, winners_at: int,
-    counts_at: int, C: int, stride: int, reduction: int,
-) -> None:  # fmt: skip
+    begin: int,
+    end: int,
+    points: FlatBatch,
+    queries: FlatBatch,
+    balls: Balls,
+    features: Array,
+    weight: Array,
+    out: Array,
+    winners_at: int,
+    counts_at: int,
+    C: int,
+    stride: int,
+    reduction: int,
+) -> None:
     """`weight` is empty, or has three rows."""
     values_memory, (best, values) = workspace(weight.dtype.type(0), C, (True, True))
     sums_memory, (sums,) = workspace(0.0, C, (True,))
     memory, (owner, queue, runs) = workspace(np.int32(0), max(C, 2 * QUEUE + 1), (True, True, True))
-    working = best, values, sums, owner
+    working = Accumulator(best, values, sums, owner)
     for q in range(begin, end):
         place, queued, found = located(queries, q), 0, 0
         restart(working)
@@ -108,20 +136,46 @@ def pool_search(
 
 
 def pool_balls(
-    features: Tensor, points: Tensor, queries: Tensor, weight: Tensor | None, point_bounds: Tensor | None,
-    query_bounds: Tensor | None, stored_r2: Tensor | None, starts: Tensor | None, cells: Tensor | None, r2: float,
-    grid_r2: float, inclusive: bool, reduce: str, keep: bool, counted: bool, output: Tensor, winners: Tensor | None,
+    features: Tensor,
+    points: Tensor,
+    queries: Tensor,
+    weight: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    stored_r2: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    r2: float,
+    grid_r2: float,
+    inclusive: bool,
+    reduce: str,
+    keep: bool,
+    counted: bool,
+    output: Tensor,
+    winners: Tensor | None,
     counts: Tensor | None,
-) -> None:  # fmt: skip
-    (given, _, centres), C = clouds.laid_out(points, queries, point_bounds, query_bounds), features.shape[-1]
+) -> None:
+    (cloud, query), C = clouds.batches(points, queries, point_bounds, query_bounds), features.shape[-1]
     if stored_r2 is not None:
         r2 = grid_r2 = stored_r2.item()
-    balls, work = prepare(given[0], given[1], centres.rows, starts, cells, r2, grid_r2, inclusive)
+    balls, work = prepare(cloud, query.size.rows, starts, cells, r2, grid_r2, inclusive)
     features, stride = layout.rows(features, C) if features.numel() else (features.new_empty(0), 0)
     rows = np.zeros((0 if weight is None else 3, C), np.float64 if features.dtype == torch.float64 else np.float32)
     if weight is not None:
         rows[: len(weight)] = weight.detach().double().numpy()
     spread(
-        pool_search, centres.rows, 32 * C + work, batch(*given[:2]), batch(*given[2:]), balls, array(features),
-        rows.ravel(), array(output), address(winners), address(counts), C, stride, REDUCTIONS.index(reduce),
-    )  # fmt: skip
+        pool_search,
+        query.size.rows,
+        32 * C + work,
+        flat_batch(cloud),
+        flat_batch(query),
+        balls,
+        array(features),
+        rows.ravel(),
+        array(output),
+        address(winners),
+        address(counts),
+        C,
+        stride,
+        REDUCTIONS.index(reduce),
+    )

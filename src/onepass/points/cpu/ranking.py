@@ -1,39 +1,48 @@
 """Keeping one query's k best candidates: the least distances, and in a tie the lowest rows.
 
-Candidates pile up unsorted, since placing each as it comes costs two mispredicted branches. A pile is their distances,
-their rows, and working rows of float32 and int32, each with `room(k)` places.
+Candidates are buffered unsorted, since placing each as it comes costs two mispredicted branches.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from onepass.points.constants import FAN, NOBODY
+from onepass.runtime.cpu.compile import Array
 from onepass.runtime.cpu.lanes import LANES, at_most, bit_count, peek, poke, splat
 from onepass.runtime.cpu.math import bits_of, f32, float_of, i32, inline, outline
 
 _PLACES = 4096  # a power of two above any `room`
 
 
+class Candidates(NamedTuple):
+    """Each has `room(k)` places."""
+
+    keys: Array  # squared distances
+    rows: Array
+    codes: Array  # float32, for `select_top_k` to work in
+    order: Array  # int32, likewise
+
+
 @inline
 def room(k: int) -> int:
-    """For a pile that is settled once it holds 2 * k, and grows by FAN at a time."""
+    """For candidates that are cut down to k once there are 2 * k, and grow by FAN at a time."""
     return 2 * k + 2 * FAN
 
 
 @inline
-def clear(distances: Any, rows: Any) -> None:
+def clear(distances: Array, rows: Array) -> None:
     for i in range(len(rows)):
         distances[i], rows[i] = np.inf, NOBODY
 
 
 @inline
-def beats(distance: Any, row: Any, other: Any, other_row: Any) -> bool:
+def beats(distance: float, row: int, other: float, other_row: int) -> bool:
     return distance < other or (distance == other and row < other_row)
 
 
 @inline
-def _order_roughly(keys: Any, codes: Any, order: Any, count: int) -> None:
+def _order_roughly(keys: Array, codes: Array, order: Array, count: int) -> None:
     """By counting, in vectors. A code is a normal float: the top bits of a key and then its place."""
     for i in range(count):
         codes[i] = float_of(i32((bits_of(min(f32(keys[i]), f32(2.0**126))) & -_PLACES) + 2**23 + i))
@@ -46,9 +55,9 @@ def _order_roughly(keys: Any, codes: Any, order: Any, count: int) -> None:
 
 
 @outline
-def settle(pile: Any, count: int, distances: Any, rows: Any) -> int:
-    """Write the best of the pile in order, leave only them on it, and return how many they are."""
-    (keys, owners, codes, order), one, k = pile, np.uint64(1), len(rows)
+def select_top_k(candidates: Candidates, count: int, distances: Array, rows: Array) -> int:
+    """Write the best of `count` candidates in order, keep only them, and return how many they are."""
+    (keys, owners, codes, order), one, k = candidates, np.uint64(1), len(rows)
     _order_roughly(keys, codes, order, count)
     for i in range(count):
         key, owner, at = keys[np.uint32(order[i])], owners[np.uint32(order[i])], np.uint64(min(i, k - 1))
@@ -63,6 +72,6 @@ def settle(pile: Any, count: int, distances: Any, rows: Any) -> int:
 
 
 @inline
-def count_from(rows: Any, base: int) -> None:
+def count_from(rows: Array, base: int) -> None:
     for i in range(len(rows)):
         rows[i] = -1 if rows[i] == NOBODY else rows[i] - base

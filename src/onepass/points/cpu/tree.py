@@ -1,17 +1,18 @@
-"""Building the tree on the CPU. `constants.py` describes it. Kernels take each of its halves flat, with its stride."""
+"""Building the tree on the CPU. `constants.py` describes it."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onepass.points import clouds, plan
+from onepass.points.clouds import Batch, Tree
 from onepass.points.constants import FAN, GOLDEN, NOBODY, SAMPLE, TRIMMED
-from onepass.points.cpu.batches import batch, coordinates, located, rows_of, squared
+from onepass.points.cpu.batches import FlatBatch, Point, coordinates, flat_batch, located, rows_of, squared
 from onepass.runtime import control, layout
-from onepass.runtime.cpu.compile import array, kernel
-from onepass.runtime.cpu.lanes import lesser, peek, splat
+from onepass.runtime.cpu.compile import Array, array, kernel
+from onepass.runtime.cpu.lanes import Vector, lesser, peek, splat
 from onepass.runtime.cpu.math import bits_of, expanded, float_of, i32, inline, like, outline, row
 from onepass.runtime.cpu.rows import release, workspace
 from onepass.runtime.cpu.threads import spread
@@ -19,34 +20,39 @@ from onepass.runtime.cpu.threads import spread
 _CHUNK = 256  # points that go down the curve together, in vectors
 
 
+class Table(NamedTuple):
+    """The tree's records or its boxes: a row for each field."""
+
+    flat: Array
+    stride: int
+
+
 @expanded
-def field(half: Any, which: int, start: int, count: int) -> Any:
-    return row(half[0], which * half[1] + start, 1, count)
+def field(table: Table, which: int, start: int, count: int) -> Array:
+    return row(table.flat, which * table.stride + start, 1, count)
 
 
 @inline
-def box_distances(boxes: Any, at: int, place: Any) -> Any:
+def box_distances(boxes: Table, at: int, place: Point) -> Vector:
     """Squared, from a point to a vector of boxes."""
-    return squared(_gap(boxes, 0, at, place[0]), _gap(boxes, 1, at, place[1]), _gap(boxes, 2, at, place[2]))
+    return squared(_gap(boxes, 0, at, place.x), _gap(boxes, 1, at, place.y), _gap(boxes, 2, at, place.z))
 
 
 @inline
-def _gap(boxes: Any, axis: int, at: int, coordinate: Any) -> Any:
+def _gap(boxes: Table, axis: int, at: int, coordinate: float) -> Vector:
     """Negated."""
-    low, high = peek(boxes[0], axis * boxes[1] + at), peek(boxes[0], (3 + axis) * boxes[1] + at)
+    low, high = peek(boxes.flat, axis * boxes.stride + at), peek(boxes.flat, (3 + axis) * boxes.stride + at)
     return lesser(lesser(splat(coordinate) - low, splat(-coordinate) - high), 0)
 
 
 @inline
-def point_distances(records: Any, at: int, place: Any) -> Any:
+def point_distances(records: Table, at: int, place: Point) -> Vector:
     flat, stride = records
-    return squared(
-        peek(flat, at) - place[0], peek(flat, stride + at) - place[1], peek(flat, 2 * stride + at) - place[2]
-    )
+    return squared(peek(flat, at) - place.x, peek(flat, stride + at) - place.y, peek(flat, 2 * stride + at) - place.z)
 
 
 @inline
-def enclose(records: Any, start: int, stop: int, boxes: Any, at: int) -> None:
+def enclose(records: Table, start: int, stop: int, boxes: Table, at: int) -> None:
     """Write the box of some records."""
     xs, tags, lowest = field(records, 0, start, stop - start), field(records, 3, start, stop - start), NOBODY
     for axis in range(3):
@@ -59,7 +65,7 @@ def enclose(records: Any, start: int, stop: int, boxes: Any, at: int) -> None:
 
 
 @kernel
-def tree_frames(begin: int, end: int, points: Any, frames: Any) -> None:
+def tree_frames(begin: int, end: int, points: FlatBatch, frames: Array) -> None:
     """The centre of the bulk of each cloud, and half its longest side."""
     memory, (values,) = workspace(0.0, SAMPLE, (True,))
     for cloud in range(begin, end):
@@ -69,7 +75,7 @@ def tree_frames(begin: int, end: int, points: Any, frames: Any) -> None:
             count = 0
             for turn in range(SAMPLE if first < last else 0):
                 point, at = coordinates(points, first + ((turn * GOLDEN & 0xFFFF) * (last - first) >> 16)), count
-                if point[0] == point[0]:
+                if point.x == point.x:
                     while at and values[at - 1] > point[axis] / 2:
                         values[at], at = values[at - 1], at - 1
                     values[at], count = point[axis] / 2, count + 1
@@ -79,14 +85,14 @@ def tree_frames(begin: int, end: int, points: Any, frames: Any) -> None:
 
 
 @inline
-def _cell(coordinate: Any, centre: float, half: float, bits: int) -> Any:
+def _cell(coordinate: float, centre: float, half: float, bits: int) -> np.int64:
     scaled = (coordinate - centre) / half
     squeezed = scaled if abs(scaled) <= 1 else (-2 if scaled < 0 else 2) - 1 / scaled
-    return min(np.int64((squeezed + 2) * (1 << bits - 2)), (1 << bits) - 1)
+    return min(np.int64((squeezed + 2) * (1 << bits - 2)), np.int64((1 << bits) - 1))
 
 
 @outline
-def _descend(xs: Any, ys: Any, zs: Any, digits: Any, level: Any) -> None:
+def _descend(xs: Array, ys: Array, zs: Array, digits: Array, level: int) -> None:
     """One level of a Hilbert curve. Each octant reflects and turns what lies within it."""
     below = i32((1 << level) - 1)
     bit = i32(below + 1)
@@ -101,7 +107,7 @@ def _descend(xs: Any, ys: Any, zs: Any, digits: Any, level: Any) -> None:
 
 
 @kernel
-def tree_keys(begin: int, end: int, points: Any, frames: Any, keys: Any, bits: int) -> None:
+def tree_keys(begin: int, end: int, points: FlatBatch, frames: Array, keys: Array, bits: int) -> None:
     memory, (xs, ys, zs, high, low) = workspace(i32(0), _CHUNK, (True,) * 5)
     for start in range(begin, end, _CHUNK):
         mine = keys[start : min(start + _CHUNK, end)]
@@ -123,7 +129,7 @@ def tree_keys(begin: int, end: int, points: Any, frames: Any, keys: Any, bits: i
 
 
 @kernel
-def tree_leaves(begin: int, end: int, points: Any, order: Any, records: Any, boxes: Any) -> None:
+def tree_leaves(begin: int, end: int, points: FlatBatch, order: Array, records: Table, boxes: Table) -> None:
     flat, stride = records
     for leaf in range(begin, end):
         stop = min((leaf + 1) * FAN, len(order))
@@ -134,7 +140,7 @@ def tree_leaves(begin: int, end: int, points: Any, order: Any, records: Any, box
 
 
 @kernel
-def tree_boxes(begin: int, end: int, boxes: Any, source: int, count: int) -> None:
+def tree_boxes(begin: int, end: int, boxes: Table, source: int, count: int) -> None:
     """The level after the `count` boxes from `source` on."""
     for node in range(begin, end):
         for side in range(7):
@@ -145,25 +151,31 @@ def tree_boxes(begin: int, end: int, boxes: Any, source: int, count: int) -> Non
             field(boxes, side, source + count + node, 1)[0] = least
 
 
-def flat(half: Tensor) -> tuple[Any, int]:
-    return array(half), half.stride(0)
+def as_table(tensor: Tensor) -> Table:
+    return Table(array(tensor), tensor.stride(0))
 
 
-def point_tree(points: Tensor, bounds: Tensor | None, records: Tensor, boxes: Tensor) -> None:
-    bounds, size = layout.packed(bounds), clouds.sizes(points, bounds)
+def _build(batch: Batch, tree: Tree) -> None:
+    size = batch.size
     if size.rows == 0 or size.clouds == 0:
         return
-    given, frames, keys = batch(points, bounds), np.empty(4 * size.clouds), np.empty(size.rows, np.int64)
-    spread(tree_frames, size.clouds, SAMPLE * SAMPLE, given, frames)
-    spread(tree_keys, size.rows, 100, given, frames, keys, plan.curve_bits(size.clouds))
+    points, frames, keys = flat_batch(batch), np.empty(4 * size.clouds), np.empty(size.rows, np.int64)
+    spread(tree_frames, size.clouds, SAMPLE * SAMPLE, points, frames)
+    spread(tree_keys, size.rows, 100, points, frames, keys, plan.curve_bits(size.clouds))
     control.note_kernel("sort", "PyTorch's stable sort", {})
     order, source, count = torch.from_numpy(keys).sort(stable=True).indices, 0, layout.cdiv(size.rows, FAN)
-    spread(tree_leaves, count, 30 * FAN, given, array(order), flat(records), flat(boxes))
+    records, boxes = as_table(tree.records), as_table(tree.boxes)
+    spread(tree_leaves, count, 30 * FAN, points, array(order), records, boxes)
     for _ in range(plan.depth(size.width or size.rows) - 1):
-        spread(tree_boxes, layout.cdiv(count, FAN), 10 * FAN, flat(boxes), source, count)
+        spread(tree_boxes, layout.cdiv(count, FAN), 10 * FAN, boxes, source, count)
         source, count = source + count, layout.cdiv(count, FAN)
 
 
-def build(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
-    point_tree(points, bounds, *(tree := clouds.empty_tree(points, bounds)))
+def build(batch: Batch) -> Tree:
+    tree = clouds.empty_tree(batch.points, batch.bounds)
+    _build(batch, tree)
     return tree
+
+
+def point_tree(points: Tensor, bounds: Tensor | None, records: Tensor, boxes: Tensor) -> None:
+    _build(clouds.batch(points, bounds), Tree(records, boxes))

@@ -14,9 +14,15 @@ from onepass.runtime.gpu.math import begin, tile, widen
 
 @triton.jit
 def pool_scatter(
-    grad: tl.tensor, winners: tl.tensor, total: tl.tensor, M: tl.tensor, C: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    grad: tl.tensor,
+    winners: tl.tensor,
+    total: tl.tensor,
+    M: tl.tensor,
+    C: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     begin()
     rows, cols, _ = tile(tl.program_id(0), M, C, ROWS, BLOCK)
     rows = rows[:, None]
@@ -27,9 +33,18 @@ def pool_scatter(
 
 @triton.jit(do_not_specialize=["M"])
 def pool_moments(
-    grad: tl.tensor, winners: tl.tensor, points: tl.tensor, queries: tl.tensor, parts: tl.tensor, M: tl.tensor,
-    C: tl.tensor, stride: tl.tensor, AXES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    grad: tl.tensor,
+    winners: tl.tensor,
+    points: tl.tensor,
+    queries: tl.tensor,
+    parts: tl.tensor,
+    M: tl.tensor,
+    C: tl.tensor,
+    stride: tl.tensor,
+    AXES: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     begin()
     cols, zero = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.zeros((ROWS, BLOCK), parts.dtype.element_ty)
     sums = (zero, zero, zero) if AXES == 3 else (zero, zero)

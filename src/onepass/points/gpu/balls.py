@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, plan
+from onepass.points.clouds import Sizes
 from onepass.points.gpu import grid, ranking
 from onepass.points.gpu.batches import NOBODY, bits_of, located
 from onepass.points.gpu.grid import cells_per_unit, squared_radius
@@ -20,24 +21,44 @@ from onepass.runtime.gpu.math import begin
 
 @triton.jit(do_not_specialize=["clouds", "point_width", "point_rows", "query_width", "query_rows", "bits", "k"])
 def ball_search(
-    points: tl.tensor, point_bounds: tl.tensor, starts: tl.tensor, cells: tl.tensor, queries: tl.tensor,
-    query_bounds: tl.tensor, offsets: tl.tensor, out: tl.tensor, clouds: tl.tensor, point_width: tl.tensor,
-    point_rows: tl.tensor, query_width: tl.tensor, query_rows: tl.tensor, bits: tl.tensor, k: tl.tensor, r2: tl.float64,
-    grid_r2: tl.float64, AXES: tl.constexpr, PACKED: tl.constexpr, SHARED: tl.constexpr, OWN: tl.constexpr,
-    INCLUSIVE: tl.constexpr, SELECT: tl.constexpr, STEP: tl.constexpr, K: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    point_bounds: tl.tensor,
+    starts: tl.tensor,
+    cells: tl.tensor,
+    queries: tl.tensor,
+    query_bounds: tl.tensor,
+    offsets: tl.tensor,
+    out: tl.tensor,
+    clouds: tl.tensor,
+    point_width: tl.tensor,
+    point_rows: tl.tensor,
+    query_width: tl.tensor,
+    query_rows: tl.tensor,
+    bits: tl.tensor,
+    k: tl.tensor,
+    r2: tl.float64,
+    grid_r2: tl.float64,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    SHARED: tl.constexpr,
+    OWN: tl.constexpr,
+    INCLUSIVE: tl.constexpr,
+    SELECT: tl.constexpr,
+    STEP: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
     """SELECT is "nearest", "first" or "all". For all, `out` gets their count, or given `offsets` the points as met."""
     begin()
     per_unit, r2 = cells_per_unit(squared_radius(grid_r2, None, points)), limit(r2, None, points, INCLUSIVE)
     for turn in range(tl.program_id(0), query_rows, tl.num_programs(0)):
         q = tl.cast(turn, tl.int32)
-        place = located(queries, query_bounds, (clouds, query_width, query_rows), q, AXES, PACKED)
+        place = located(queries, query_bounds, Sizes(clouds, query_width, query_rows), q, AXES, PACKED)
         walk = around(
-            point_bounds, starts, (clouds, point_width, point_rows), place, per_unit, bits, AXES, PACKED, SHARED
+            point_bounds, starts, Sizes(clouds, point_width, point_rows), place, per_unit, bits, AXES, PACKED, SHARED
         )
-        base, state = 0 if PACKED else walk[1], ranking.empty(k, bits_of(r2), K)
+        base, best = 0 if PACKED else walk.first, ranking.empty(k, bits_of(r2), K)
         at = tl.full((), 0, tl.int64) if offsets is None else tl.load(offsets + q)
-        for start in range(0, walk[0], STEP):
+        for start in range(0, walk.total, STEP):
             hit, row, distance = tested(points, cells, walk, place, start + tl.arange(0, STEP), r2, AXES)
             if OWN:
                 hit &= row != q
@@ -47,9 +68,9 @@ def ball_search(
                 at += tl.sum(hit.to(tl.int32))
             else:
                 keys = bits_of(distance if SELECT == "nearest" else tl.zeros_like(distance))
-                state = ranking.offer(state, tl.where(hit, keys, ranking.beyond(keys)), row)
+                best = ranking.offer(best, tl.where(hit, keys, ranking.beyond(keys)), row)
         if SELECT != "all":
-            ranking.write(state, None, out, q.to(tl.int64) * k, k, base)
+            ranking.write(best, None, out, q.to(tl.int64) * k, k, base)
         elif offsets is None:
             tl.store(out + q, at)
 
@@ -71,33 +92,79 @@ def ball_order(offsets: tl.tensor, met: tl.tensor, indices: tl.tensor, BLOCK: tl
 
 @prepared
 def _launch(
-    index: int, searched: clouds.Sizes, centres: clouds.Sizes, packed: bool, axes: int, own: bool, gridded: bool,
-    radii: tuple[float, float], inclusive: bool, select: str, k: int,
-) -> Launch:  # fmt: skip
+    index: int,
+    searched: Sizes,
+    centres: Sizes,
+    packed: bool,
+    axes: int,
+    own: bool,
+    gridded: bool,
+    radii: tuple[float, float],
+    inclusive: bool,
+    select: str,
+    k: int,
+) -> Launch:
     gpu = device.facts(index)
     return Launch(
-        ball_search, index, (plan.programs(centres.rows, gpu),), plan.describe(gridded), *searched, *centres[1:],
-        searched.bits, k, *radii, AXES=axes, PACKED=packed, SHARED=searched.width == 0, OWN=own, INCLUSIVE=inclusive,
-        SELECT=select, STEP=128, K=max(gpu.warp, layout.next_power_of_2(k)), num_warps=1, num_stages=1,
-    )  # fmt: skip
+        ball_search,
+        index,
+        (plan.programs(centres.rows, gpu),),
+        plan.describe(gridded),
+        *searched,
+        centres.width,
+        centres.rows,
+        searched.bits,
+        k,
+        *radii,
+        AXES=axes,
+        PACKED=packed,
+        SHARED=searched.width == 0,
+        OWN=own,
+        INCLUSIVE=inclusive,
+        SELECT=select,
+        STEP=128,
+        K=max(gpu.warp, layout.next_power_of_2(k)),
+        num_warps=1,
+        num_stages=1,
+    )
 
 
 def _searching(
-    select: str, k: int, points: Tensor, queries: Tensor | None, point_bounds: Tensor | None,
-    query_bounds: Tensor | None, starts: Tensor | None, cells: Tensor | None, r2: float, grid_r2: float,
+    select: str,
+    k: int,
+    points: Tensor,
+    queries: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    r2: float,
+    grid_r2: float,
     inclusive: bool,
-) -> Callable[[Tensor | None, Tensor], None] | None:  # fmt: skip
+) -> Callable[[Tensor | None, Tensor], None] | None:
     """The launch, as a function of `offsets` and `out`; None if there is nothing to search."""
-    given, searched, centres = clouds.laid_out(points, queries, point_bounds, query_bounds)
+    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+    searched, centres = cloud.size, query.size
     if 0 in (searched.rows, centres.rows, searched.clouds):
         return None
     if starts is None and plan.uses_grid(searched.parts, searched.each, centres.each):
-        starts, cells = grid.build(given[0], given[1], r2, None)
+        starts, cells = grid.build(cloud, r2)
     launch = _launch(
-        points.get_device(), searched, centres, points.dim() == 2, points.shape[-1], queries is None,
-        starts is not None, (r2, grid_r2), inclusive, select, k,
-    )  # fmt: skip
-    return lambda offsets, out: launch(*given[:2], starts, cells, *given[2:], offsets, out)
+        points.get_device(),
+        searched,
+        centres,
+        points.dim() == 2,
+        points.shape[-1],
+        queries is None,
+        starts is not None,
+        (r2, grid_r2),
+        inclusive,
+        select,
+        k,
+    )
+    return lambda offsets, out: launch(
+        cloud.points, cloud.bounds, starts, cells, query.points, query.bounds, offsets, out
+    )
 
 
 def ball_neighbors(*args: Any) -> None:

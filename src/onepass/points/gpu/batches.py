@@ -1,11 +1,29 @@
 """Reading a batch of clouds on the device. `clouds.py` says how one is given; `size` is its `Sizes`."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from onepass.points import constants
+from onepass.points.clouds import Sizes
 
 NOBODY = tl.constexpr(constants.NOBODY)
+
+
+class Point(NamedTuple):
+    x: tl.tensor
+    y: tl.tensor
+    z: tl.tensor
+
+
+class Located(NamedTuple):
+    """A point, with the number of its cloud."""
+
+    cloud: tl.tensor
+    x: tl.tensor
+    y: tl.tensor
+    z: tl.tensor
 
 
 @triton.jit
@@ -31,7 +49,7 @@ def squared(dx: tl.tensor, dy: tl.tensor, dz: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rows_of(bounds: tl.tensor, size: tl.tuple, cloud: tl.tensor, PACKED: tl.constexpr) -> tl.tuple:
+def rows_of(bounds: tl.tensor, size: Sizes, cloud: tl.tensor, PACKED: tl.constexpr) -> tl.tuple:
     """Where a cloud starts and stops."""
     _, width, rows = size
     if bounds is None:
@@ -44,29 +62,29 @@ def rows_of(bounds: tl.tensor, size: tl.tuple, cloud: tl.tensor, PACKED: tl.cons
 
 
 @triton.jit
-def coordinates(points: tl.tensor, row: tl.tensor, AXES: tl.constexpr) -> tl.tuple:
+def coordinates(points: tl.tensor, row: tl.tensor, AXES: tl.constexpr) -> Point:
     """x, y and z, with x made NaN if any is not finite. Such a point then fails every test, even at radius inf."""
     at = points + AXES * tl.cast(row, tl.int64)
     x, y = tl.load(at), tl.load(at + 1)
     z = tl.load(at + 2) if AXES == 3 else tl.zeros_like(x)
-    return x + (x * 0.0 + y * 0.0 + z * 0.0), y, z
+    return Point(x + (x * 0.0 + y * 0.0 + z * 0.0), y, z)
 
 
 @triton.jit
 def located(
-    points: tl.tensor, bounds: tl.tensor, size: tl.tuple, row: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr
-) -> tl.tuple:  # fmt: skip
+    points: tl.tensor, bounds: tl.tensor, size: Sizes, row: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr
+) -> Located:
     """The cloud and the coordinates of rows that exist. Padding is not finite."""
     if PACKED and bounds is not None:
-        cloud, span = row * 0, size[0] + 0
+        cloud, span = row * 0, size.clouds + 0
         while span > 1:
             half = span // 2
             cloud = tl.where(tl.load(bounds + cloud + half) <= row, cloud + half, cloud)
             span -= half
     else:
-        cloud = row // size[1]
+        cloud = row // size.width
     x, y, z = coordinates(points, row, AXES)
     if bounds is not None:
         start, stop = rows_of(bounds, size, cloud, PACKED)
         x = tl.where((start <= row) & (row < stop), x, float("nan"))
-    return cloud, x, y, z
+    return Located(cloud, x, y, z)

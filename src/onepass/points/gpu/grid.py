@@ -1,12 +1,15 @@
 """Building the cell grid on the device, and looking a query up in it. `constants.py` describes the grid."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, constants, plan
-from onepass.points.gpu.batches import located, row_in, tag_of
+from onepass.points.clouds import Batch, Grid, Sizes
+from onepass.points.gpu.batches import Located, located, row_in, tag_of
 from onepass.runtime import control, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
@@ -38,7 +41,7 @@ def _cell(coordinate: tl.tensor, per_unit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _hashed(place: tl.tuple, per_unit: tl.tensor) -> tl.tuple:
+def _hashed(place: Located, per_unit: tl.tensor) -> tl.tuple:
     cloud, x, y, z = place
     across = _cell(y, per_unit) * _HASH_Y + _cell(z, per_unit) * _HASH_Z + tl.cast(cloud, tl.int64) * _HASH_CLOUD
     return _cell(x, per_unit).to(tl.int32), across
@@ -51,7 +54,7 @@ def _bucket(along: tl.tensor, across: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def runs_around(
-    starts: tl.tensor, place: tl.tuple, per_unit: tl.tensor, P: tl.tensor, bits: tl.tensor, AXES: tl.constexpr
+    starts: tl.tensor, place: Located, per_unit: tl.tensor, P: tl.tensor, bits: tl.tensor, AXES: tl.constexpr
 ) -> tl.tuple:
     """The runs of sorted points around a query, laid end to end: where each ends, its offset, and their total."""
     along, across = _hashed(place, per_unit)
@@ -93,22 +96,34 @@ def grid_clear(counts: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None
 
 @triton.jit(do_not_specialize=["clouds", "width", "rows", "bits"])
 def grid_place(
-    points: tl.tensor, bounds: tl.tensor, stored_r2: tl.tensor, table: tl.tensor, ranks: tl.tensor, cells: tl.tensor,
-    clouds: tl.tensor, width: tl.tensor, rows: tl.tensor, bits: tl.tensor, r2: tl.float64, widening: tl.float64,
-    AXES: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    bounds: tl.tensor,
+    stored_r2: tl.tensor,
+    table: tl.tensor,
+    ranks: tl.tensor,
+    cells: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    bits: tl.tensor,
+    r2: tl.float64,
+    widening: tl.float64,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """With `cells`, copy the points to where `table` says. Without, count and rank them; or with no table either, put
     their buckets in `ranks`."""
     begin()
     live = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) < rows
     row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), rows - 1)
-    place = located(points, bounds, (clouds, width, rows), row, AXES, PACKED)
+    place = located(points, bounds, Sizes(clouds, width, rows), row, AXES, PACKED)
     _, x, y, z = place
     per_unit = cells_per_unit(squared_radius(r2, stored_r2, points)) / tl.full((), widening, tl.float64)
     along, across = _hashed(place, per_unit)
-    base = 0 if PACKED else place[0] * width
+    base = 0 if PACKED else place.cloud * width
     bucket = tl.where(x == x, _bucket(along, across, bits), row - base)  # padding is dealt out evenly
-    bucket = bucket.to(tl.int64) + (0 if PACKED else place[0].to(tl.int64) << bits)
+    bucket = bucket.to(tl.int64) + (0 if PACKED else place.cloud.to(tl.int64) << bits)
     if table is None:
         tl.store(ranks + row, bucket, live)
     elif cells is None:
@@ -143,20 +158,27 @@ def grid_running_sum(counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, BL
     tl.store(counts, before)
 
 
+class _Launches(NamedTuple):
+    clear: Launch
+    place: Launch
+    block_totals: Launch
+    running_sum: Launch
+    blocks: int  # of the running sum, in all tables
+
+
 @prepared
-def _launches(index: int, size: clouds.Sizes, axes: int, r2: float, widening: float) -> tuple[Launch, ...]:
+def _launches(index: int, size: Sizes, axes: int, r2: float, widening: float) -> _Launches:
     bits, buckets = size.bits, size.tables << size.bits
     block = min(plan.SCAN_BLOCK, 1 << bits)
     blocks, reason = (1 << bits) // block, f"tables of {1 << bits} buckets"
-    return (
+    placing = {"AXES": axes, "PACKED": size.width == 0, "BLOCK": 256, "num_warps": 4}
+    return _Launches(
         Launch(grid_clear, index, (layout.cdiv(buckets, 2048),), reason, buckets, BLOCK=2048),
-        Launch(
-            grid_place, index, (layout.cdiv(size.rows, 256),), reason, *size, bits, r2, widening, AXES=axes,
-            PACKED=size.width == 0, BLOCK=256, num_warps=4,
-        ),
+        Launch(grid_place, index, (layout.cdiv(size.rows, 256),), reason, *size, bits, r2, widening, **placing),
         Launch(grid_block_totals, index, (size.tables * blocks,), reason, BLOCK=block, num_warps=8),
         Launch(grid_running_sum, index, (size.tables * blocks,), reason, blocks, BLOCK=block, num_warps=8),
-    )  # fmt: skip
+        size.tables * blocks,
+    )
 
 
 def _rank_in_order(buckets: Tensor, table: Tensor) -> Tensor:
@@ -169,22 +191,21 @@ def _rank_in_order(buckets: Tensor, table: Tensor) -> Tensor:
     return (places - starts[buckets[places]]).int()
 
 
-def _build(
-    points: Tensor, bounds: Tensor | None, r2: float, stored_r2: Tensor | None, widening: float, table: Tensor,
-    cells: Tensor,
-) -> None:  # fmt: skip
-    size = clouds.sizes(points, bounds)
+def _build(batch: Batch, r2: float, stored_r2: Tensor | None, widening: float, grid: Grid) -> None:
+    (points, bounds, size), (table, cells) = batch, grid
     if size.rows == 0 or size.clouds == 0:
         layout.zero(table, cells)
         return
-    clear, place, block_totals, running_sum = _launches(points.get_device(), size, points.shape[-1], r2, widening)
-    given, ranks = (layout.packed(points), layout.packed(bounds), stored_r2), table.new_empty(size.rows)
+    clear, place, block_totals, running_sum, blocks = _launches(
+        points.get_device(), size, points.shape[-1], r2, widening
+    )
+    given, ranks = (points, bounds, stored_r2), table.new_empty(size.rows)
     if torch.are_deterministic_algorithms_enabled():
         buckets = torch.empty_like(ranks, dtype=torch.int64)
         place(*given, None, buckets, None)
         ranks = _rank_in_order(buckets, table.view(size.tables, -1))
     else:
-        totals = table.new_empty(running_sum.grid[0]) if running_sum.grid[0] > size.tables else None
+        totals = table.new_empty(blocks) if blocks > size.tables else None
         clear(table)
         place(*given, table, ranks, None)
         if totals is not None:
@@ -193,14 +214,12 @@ def _build(
     place(*given, table, ranks, cells)
 
 
-def build(
-    points: Tensor, bounds: Tensor | None, r2: float, stored_r2: Tensor | None, widening: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """Where each bucket starts, and the records in bucket order, for cells `widening` times the usual width."""
-    table, cells = clouds.empty_grid(points, bounds)
-    _build(points, bounds, r2, stored_r2, widening, table, cells)
-    return table, cells
+def build(batch: Batch, r2: float, stored_r2: Tensor | None = None, widening: float = 1.0) -> Grid:
+    """A grid whose cells are `widening` times the usual width."""
+    grid = clouds.empty_grid(batch.points, batch.bounds)
+    _build(batch, r2, stored_r2, widening, grid)
+    return grid
 
 
 def point_grid(points: Tensor, bounds: Tensor | None, r2: float, starts: Tensor, cells: Tensor) -> None:
-    _build(points, bounds, r2, None, 1.0, starts, cells)
+    _build(clouds.batch(points, bounds), r2, None, 1.0, Grid(starts, cells))

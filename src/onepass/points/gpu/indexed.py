@@ -1,6 +1,5 @@
 """Pooling the features at given indices, and its backward. An index outside its cloud reads NaN."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onepass.points import plan, reference
+from onepass.points import clouds, plan, reference
 from onepass.points.gpu.batches import NOBODY
 from onepass.points.gpu.pool import if_top
 from onepass.runtime import control, layout
@@ -32,11 +31,26 @@ def _lists(offsets: tl.tensor, M: tl.tensor, k: tl.tensor, total: tl.tensor, ROW
 
 @triton.jit(do_not_specialize=_SIZES)
 def list_pool(
-    features: tl.tensor, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor, winners: tl.tensor,
-    counts: tl.tensor, M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor, total: tl.tensor, C: tl.tensor,
-    stride: tl.tensor, REDUCE: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, UNROLL: tl.constexpr,
+    features: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    winners: tl.tensor,
+    counts: tl.tensor,
+    M: tl.tensor,
+    Q: tl.tensor,
+    P: tl.tensor,
+    k: tl.tensor,
+    total: tl.tensor,
+    C: tl.tensor,
+    stride: tl.tensor,
+    REDUCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    UNROLL: tl.constexpr,
     ALIGN: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     begin()
     COMPUTE: tl.constexpr = tl.float64 if features.dtype.element_ty == tl.float64 else tl.float32
     ADDS: tl.constexpr = REDUCE == "sum" or REDUCE == "mean"
@@ -44,14 +58,14 @@ def list_pool(
     channels, C = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], aligned(C, ALIGN)
     nothing = tl.full((ROWS, CHANNELS), 0.0 if ADDS else float("inf"), COMPUTE) * -1.0  # -0 keeps a zero's sign
     best, owner, found = nothing * 1.0, tl.full((ROWS, CHANNELS), NOBODY, tl.int32), tl.zeros((ROWS,), tl.int32)
-    spoilt = found < 0
+    invalid = found < 0
     for block in range(0, longest, 64):
         part = nothing * 1.0  # short sums first, which keeps a long list's accurate
         for turn in range(block, tl.minimum(block + 64, longest), UNROLL):
             for i in tl.static_range(UNROLL):
                 index = tl.load(indices + start + turn + i, turn + i < length, -1)
                 real, row = (0 <= index) & (index < P), q // Q * P + index.to(tl.int32)
-                found, spoilt = found + (index != -1).to(tl.int32), spoilt | (~real & (index != -1))
+                found, invalid = found + (index != -1).to(tl.int32), invalid | (~real & (index != -1))
                 at = features + row.to(tl.int64)[:, None] * aligned(stride, ALIGN) + channels
                 value = widen(tl.load(at, real[:, None] & (channels < C)))
                 if weights is not None:
@@ -69,7 +83,7 @@ def list_pool(
             best += part
     pooled = divide(best, found[:, None].to(COMPUTE)) if REDUCE == "mean" else best * -1.0 if REDUCE == "min" else best
     at, mask = q.to(tl.int64)[:, None] * C + channels, (q < M)[:, None] & (channels < C)
-    tl.store(out + at, tl.where(spoilt[:, None], float("nan"), tl.where(found[:, None] != 0, pooled, 0.0)), mask)
+    tl.store(out + at, tl.where(invalid[:, None], float("nan"), tl.where(found[:, None] != 0, pooled, 0.0)), mask)
     if winners is not None:
         tl.store(winners + at, tl.where(owner == NOBODY, -1, owner), mask)
     if counts is not None:
@@ -78,10 +92,21 @@ def list_pool(
 
 @triton.jit(do_not_specialize=_SIZES)
 def list_gather(
-    features: tl.tensor, indices: tl.tensor, out: tl.tensor, M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor,
-    total: tl.tensor, C: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr,
+    features: tl.tensor,
+    indices: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    Q: tl.tensor,
+    P: tl.tensor,
+    k: tl.tensor,
+    total: tl.tensor,
+    C: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ALIGN: tl.constexpr,
     EVICTION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """The sums of lists of one."""
     begin()
     q = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -95,10 +120,23 @@ def list_gather(
 
 @triton.jit(do_not_specialize=_SIZES)
 def list_scatter(
-    grad: tl.tensor, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, counts: tl.tensor, sums: tl.tensor,
-    M: tl.tensor, Q: tl.tensor, P: tl.tensor, k: tl.tensor, total: tl.tensor, C: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr,
-) -> None:  # fmt: skip
+    grad: tl.tensor,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    sums: tl.tensor,
+    M: tl.tensor,
+    Q: tl.tensor,
+    P: tl.tensor,
+    k: tl.tensor,
+    total: tl.tensor,
+    C: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
     begin()
     q, start, length, longest = _lists(offsets, M, k, total, ROWS)
     channels, C = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], aligned(C, ALIGN)
@@ -116,31 +154,41 @@ def list_scatter(
 
 
 @prepared
-def _launch(kernel: Any, index: int, sizes: tuple[int, ...], itemsize: int, **constants: Any) -> Launch:
+def _launch(kernel: triton.JITFunction, index: int, sizes: plan.ListSizes, itemsize: int, **constants: Any) -> Launch:
     M, _, _, k, _, C, stride = sizes
     rows, channels = plan.list_tile(C, itemsize, k)
     return Launch(
-        kernel, index, (layout.cdiv(M, rows), max(1, layout.cdiv(C, channels))), "rows of features, read whole", *sizes,
-        ROWS=rows, CHANNELS=channels, ALIGN=layout.alignment(C, stride), num_stages=1, **constants,
-    )  # fmt: skip
-
-
-def _sizes(pooled: Tensor, P: int, indices: Tensor, stride: int) -> tuple[int, ...]:
-    k = indices.shape[-1] if indices.dim() > 1 else 0
-    return math.prod(pooled.shape[:-1]), pooled.shape[-2], P, k, indices.numel(), pooled.shape[-1], stride
+        kernel,
+        index,
+        (layout.cdiv(M, rows), max(1, layout.cdiv(C, channels))),
+        "rows of features, read whole",
+        *sizes,
+        ROWS=rows,
+        CHANNELS=channels,
+        ALIGN=layout.alignment(C, stride),
+        num_stages=1,
+        **constants,
+    )
 
 
 def pool_lists(
-    features: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, reduce: str, keep: bool,
-    output: Tensor, winners: Tensor | None, counts: Tensor | None,
-) -> None:  # fmt: skip
+    features: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    reduce: str,
+    keep: bool,
+    output: Tensor,
+    winners: Tensor | None,
+    counts: Tensor | None,
+) -> None:
     if output.numel() == 0:
         layout.zero(counts)
         return
     rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features, 0)
-    sizes = _sizes(output, features.shape[-2], indices, stride)
+    sizes = clouds.list_sizes(output, features.shape[-2], indices, stride)
     call = output.get_device(), sizes, output.element_size()
-    if sizes[3] == 1 and reduce == "sum" and weights is None:
+    if sizes.k == 1 and reduce == "sum" and weights is None:
         eviction = "evict_first" if output.nbytes > plan.CACHED_FEATURES else ""  # so that the features stay
         _launch(list_gather, *call, EVICTION=eviction)(rows, layout.packed(indices), output)
         return
@@ -149,9 +197,14 @@ def pool_lists(
 
 
 def pool_lists_backward(
-    grad: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, counts: Tensor | None, P: int,
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    counts: Tensor | None,
+    P: int,
     d_features: Tensor,
-) -> None:  # fmt: skip
+) -> None:
     if torch.are_deterministic_algorithms_enabled():
         control.note_kernel("index_add", "PyTorch's sorting scatter, because determinism was asked for", {})
         with torch.no_grad():
@@ -160,5 +213,7 @@ def pool_lists_backward(
     with layout.summed_into(d_features) as sums:
         if grad.numel() and P:
             rows, stride = layout.rows(grad, grad.shape[-1])
-            launch = _launch(list_scatter, grad.get_device(), _sizes(grad, P, indices, stride), sums.element_size())
+            launch = _launch(
+                list_scatter, grad.get_device(), clouds.list_sizes(grad, P, indices, stride), sums.element_size()
+            )
             launch(rows, *map(layout.packed, (indices, offsets, weights, counts)), sums)

@@ -1,11 +1,14 @@
 """The kernel that searches and pools, over the grid or by brute force."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, plan
+from onepass.points.clouds import Sizes
 from onepass.points.gpu import grid
 from onepass.points.gpu.batches import NOBODY, located, row_in
 from onepass.points.gpu.grid import cells_per_unit, squared_radius
@@ -42,19 +45,19 @@ def _query(order: tl.tensor, turn: tl.tensor, count: tl.tensor, GROUP: tl.conste
 
 
 @triton.jit
-def _enqueue(queue: tl.tensor, queued: tl.tensor, tiles: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
-    """Append the hits of up to four tiles. Each has a byte of one running sum."""
-    hits = tiles[0][0].to(tl.int32)
-    for i in tl.static_range(1, len(tiles)):
-        hits |= tiles[i][0].to(tl.int32) << 8 * i
+def _enqueue(queue: tl.tensor, queued: tl.tensor, found: tl.tuple, rows: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
+    """Append the `rows` that were `found`, of up to four tiles. Each has a byte of one running sum."""
+    hits = found[0].to(tl.int32)
+    for i in tl.static_range(1, len(found)):
+        hits |= found[i].to(tl.int32) << 8 * i
     if GROUP == 1:
         before, totals = tl.cumsum(hits) - hits, tl.sum(hits)
     else:
         each = tl.reshape(hits, (GROUP, hits.shape[0] // GROUP))
         before = tl.reshape(tl.cumsum(each, 1), hits.shape) - hits
         totals = tl.reshape(tl.broadcast_to(tl.sum(each, 1)[:, None], each.shape), hits.shape)
-    for i in tl.static_range(len(tiles)):
-        tl.store(queue + (queued + (before >> 8 * i & 255)), tiles[i][1], tiles[i][0])
+    for i in tl.static_range(len(found)):
+        tl.store(queue + (queued + (before >> 8 * i & 255)), rows[i], found[i])
         queued += totals >> 8 * i & 255
     return queued
 
@@ -62,7 +65,7 @@ def _enqueue(queue: tl.tensor, queued: tl.tensor, tiles: tl.tuple, GROUP: tl.con
 @triton.jit
 def _with_position(
     values: tl.tensor, points: tl.tensor, chosen: tl.tensor, real: tl.tensor, centre: tl.tuple, weights: tl.tuple
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     for axis in tl.static_range(len(weights)):
         offset = tl.where(real, tl.load(points + len(weights) * chosen.to(tl.int64) + axis, real) - centre[axis], 0.0)
         values = tl.fma(offset.to(values.dtype)[:, None], weights[axis], values)
@@ -71,14 +74,43 @@ def _with_position(
 
 @triton.jit(do_not_specialize=["clouds", "point_width", "point_rows", "query_width", "query_rows", "bits"])
 def pool_search(
-    points: tl.tensor, point_bounds: tl.tensor, starts: tl.tensor, cells: tl.tensor, queries: tl.tensor,
-    query_bounds: tl.tensor, query_order: tl.tensor, features: tl.tensor, weight: tl.tensor, stored_r2: tl.tensor,
-    queue: tl.tensor, out: tl.tensor, winners: tl.tensor, counts: tl.tensor, clouds: tl.tensor, point_width: tl.tensor,
-    point_rows: tl.tensor, query_width: tl.tensor, query_rows: tl.tensor, C: tl.tensor, stride: tl.tensor,
-    bits: tl.tensor, r2: tl.float64, grid_r2: tl.float64, AXES: tl.constexpr, PACKED: tl.constexpr,
-    SHARED: tl.constexpr, INCLUSIVE: tl.constexpr, REDUCE: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr,
-    TESTS: tl.constexpr, HITS: tl.constexpr, UNROLL: tl.constexpr, CHANNELS: tl.constexpr, ALIGN: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    point_bounds: tl.tensor,
+    starts: tl.tensor,
+    cells: tl.tensor,
+    queries: tl.tensor,
+    query_bounds: tl.tensor,
+    query_order: tl.tensor,
+    features: tl.tensor,
+    weight: tl.tensor,
+    stored_r2: tl.tensor,
+    queue: tl.tensor,
+    out: tl.tensor,
+    winners: tl.tensor,
+    counts: tl.tensor,
+    clouds: tl.tensor,
+    point_width: tl.tensor,
+    point_rows: tl.tensor,
+    query_width: tl.tensor,
+    query_rows: tl.tensor,
+    C: tl.tensor,
+    stride: tl.tensor,
+    bits: tl.tensor,
+    r2: tl.float64,
+    grid_r2: tl.float64,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    SHARED: tl.constexpr,
+    INCLUSIVE: tl.constexpr,
+    REDUCE: tl.constexpr,
+    GROUP: tl.constexpr,
+    LANES: tl.constexpr,
+    TESTS: tl.constexpr,
+    HITS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
     """With no grid, it tests every point of a query's cloud. `query_order` is the records of a grid of the queries.
 
     Only one candidate in seven is a hit, so hits go through each query's slice of `queue` to be packed.
@@ -99,19 +131,20 @@ def pool_search(
         weights += (widen(tl.load(weight + axis * C + channels, channels < C)),)
     for turn in range(tl.program_id(0) * GROUP, query_rows, tl.num_programs(0) * GROUP):
         q = _query(query_order, turn, query_rows, GROUP, LANES)
-        place = located(queries, query_bounds, (clouds, query_width, query_rows), q, AXES, PACKED)
+        place = located(queries, query_bounds, Sizes(clouds, query_width, query_rows), q, AXES, PACKED)
         walk = around(
-            point_bounds, starts, (clouds, point_width, point_rows), place, per_unit, bits, AXES, PACKED, SHARED
+            point_bounds, starts, Sizes(clouds, point_width, point_rows), place, per_unit, bits, AXES, PACKED, SHARED
         )
-        centre = _fewer(place[1], GROUP * HITS), _fewer(place[2], GROUP * HITS), _fewer(place[3], GROUP * HITS)
+        centre = _fewer(place.x, GROUP * HITS), _fewer(place.y, GROUP * HITS), _fewer(place.z, GROUP * HITS)
         best = tl.full((GROUP * HITS, CHANNELS), 0.0 if ADDS else float("-inf"), COMPUTE)
         owner, queued, found = tl.full(best.shape, NOBODY, tl.int32), q * 0, q * 0
-        count = walk[0] if GROUP == 1 else tl.max(walk[0])
+        count = walk.total if GROUP == 1 else tl.max(walk.total)
         for base in range(0, count, STEP):
-            tiles = ()
+            hits, rows = (), ()
             for i in tl.static_range(TESTS):
-                tiles += (tested(points, cells, walk, place, base + i * LANES + lanes % LANES, r2, AXES),)
-            queued = _enqueue(queue + lanes // LANES * QUEUE, queued, tiles, GROUP)
+                tile = tested(points, cells, walk, place, base + i * LANES + lanes % LANES, r2, AXES)
+                hits, rows = hits + (tile.hit,), rows + (tile.row,)
+            queued = _enqueue(queue + lanes // LANES * QUEUE, queued, hits, rows, GROUP)
             longest = queued if GROUP == 1 else tl.max(queued)
             if (longest > _WAITING) | (base + STEP >= count):
                 tl.debug_barrier()
@@ -158,28 +191,72 @@ def pool_search(
 
 @prepared
 def _launch(
-    index: int, itemsize: int, searched: clouds.Sizes, centres: clouds.Sizes, axes: int, C: int, stride: int,
-    radii: tuple[float, float], inclusive: bool, reduce: str, weighted: bool,
-) -> tuple[plan.Search, Launch]:  # fmt: skip
+    index: int,
+    itemsize: int,
+    searched: Sizes,
+    centres: Sizes,
+    axes: int,
+    C: int,
+    stride: int,
+    radii: tuple[float, float],
+    inclusive: bool,
+    reduce: str,
+    weighted: bool,
+) -> tuple[plan.Search, Launch]:
     chosen = plan.search(searched.parts, searched.each, centres.each, C, itemsize, device.facts(index))
     strips = max(1, layout.cdiv(C, chosen.channels))
     return chosen, Launch(
-        pool_search, index, (layout.cdiv(chosen.programs, strips), strips), chosen.reason, *searched, *centres[1:], C,
-        stride, searched.bits, *radii, AXES=axes, PACKED=searched.width == 0 or centres.width == 0,
-        SHARED=searched.width == 0, INCLUSIVE=inclusive, REDUCE=reduce, GROUP=chosen.group, LANES=chosen.lanes,
-        TESTS=chosen.tests, HITS=chosen.hits, UNROLL=chosen.unroll, CHANNELS=chosen.channels,
-        ALIGN=layout.alignment(C, stride), num_warps=chosen.warps, num_stages=1,
+        pool_search,
+        index,
+        (layout.cdiv(chosen.programs, strips), strips),
+        chosen.reason,
+        *searched,
+        centres.width,
+        centres.rows,
+        C,
+        stride,
+        searched.bits,
+        *radii,
+        AXES=axes,
+        PACKED=searched.width == 0 or centres.width == 0,
+        SHARED=searched.width == 0,
+        INCLUSIVE=inclusive,
+        REDUCE=reduce,
+        GROUP=chosen.group,
+        LANES=chosen.lanes,
+        TESTS=chosen.tests,
+        HITS=chosen.hits,
+        UNROLL=chosen.unroll,
+        CHANNELS=chosen.channels,
+        ALIGN=layout.alignment(C, stride),
+        num_warps=chosen.warps,
+        num_stages=1,
         maxnreg=128 if weighted else chosen.registers,
-    )  # fmt: skip
+    )
 
 
 def pool_balls(
-    features: Tensor, points: Tensor, queries: Tensor, weight: Tensor | None, point_bounds: Tensor | None,
-    query_bounds: Tensor | None, stored_r2: Tensor | None, starts: Tensor | None, cells: Tensor | None, r2: float,
-    grid_r2: float, inclusive: bool, reduce: str, keep: bool, counted: bool, output: Tensor, winners: Tensor | None,
+    features: Tensor,
+    points: Tensor,
+    queries: Tensor,
+    weight: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    stored_r2: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    r2: float,
+    grid_r2: float,
+    inclusive: bool,
+    reduce: str,
+    keep: bool,
+    counted: bool,
+    output: Tensor,
+    winners: Tensor | None,
     counts: Tensor | None,
-) -> None:  # fmt: skip
-    searched, centres, C = clouds.sizes(points, point_bounds), clouds.sizes(queries, query_bounds), features.shape[-1]
+) -> None:
+    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+    searched, centres, C = cloud.size, query.size, features.shape[-1]
     if 0 in (searched.rows, centres.rows, searched.clouds):
         layout.zero(output, counts)
         if winners is not None:
@@ -190,16 +267,36 @@ def pool_balls(
         stored_r2 = None
     features, stride = layout.rows(features, C) if C else (features, 0)
     chosen, launch = _launch(
-        points.get_device(), features.element_size(), searched, centres, points.shape[-1], C, stride, (r2, grid_r2),
-        inclusive, reduce, weight is not None,
-    )  # fmt: skip
-    points, queries, point_bounds, query_bounds = map(layout.packed, (points, queries, point_bounds, query_bounds))
+        points.get_device(),
+        features.element_size(),
+        searched,
+        centres,
+        points.shape[-1],
+        C,
+        stride,
+        (r2, grid_r2),
+        inclusive,
+        reduce,
+        weight is not None,
+    )
     if starts is None and chosen.grid:
-        starts, cells = grid.build(points, point_bounds, r2, stored_r2)
-    order = grid.build(queries, query_bounds, r2, stored_r2, plan.QUERY_CELLS)[1] if chosen.ordered else None
-    slices = launch.grid[0] * launch.grid[1] * chosen.group
+        starts, cells = grid.build(cloud, r2, stored_r2)
+    order = grid.build(query, r2, stored_r2, plan.QUERY_CELLS).cells if chosen.ordered else None
+    slices = math.prod(launch.grid) * chosen.group
     queue = points.new_empty(slices * (chosen.lanes * chosen.tests + plan.WAITING), dtype=torch.int32)
     launch(
-        points, point_bounds, starts, cells, queries, query_bounds, order, features, layout.packed(weight), stored_r2,
-        queue, output, winners, counts,
-    )  # fmt: skip
+        cloud.points,
+        cloud.bounds,
+        starts,
+        cells,
+        query.points,
+        query.bounds,
+        order,
+        features,
+        layout.packed(weight),
+        stored_r2,
+        queue,
+        output,
+        winners,
+        counts,
+    )

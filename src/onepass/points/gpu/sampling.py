@@ -4,7 +4,7 @@ A point's key is the bits of its squared distance from the nearest sample, or -1
 shape (WARPS, 32) have one element in each thread, so reducing their last axis needs no barrier.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, plan
+from onepass.points.clouds import Sizes
 from onepass.points.gpu import tree
 from onepass.points.gpu.batches import NOBODY, bits_of, coordinates, row_in, rows_of, squared
 from onepass.points.gpu.tree import box_key, corners, read_records
@@ -47,13 +48,18 @@ def _farthest_held(keys: tl.tensor, rows: tl.tensor, WARPS: tl.constexpr) -> tl.
 
 @triton.jit
 def _task(
-    bounds: tl.tensor, starts: tl.tensor, sample_bounds: tl.tensor, size: tl.tuple, total: tl.tensor, start: tl.tensor,
+    bounds: tl.tensor,
+    starts: tl.tensor,
+    sample_bounds: tl.tensor,
+    size: Sizes,
+    total: tl.tensor,
+    start: tl.tensor,
     PACKED: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+) -> tl.tuple:
     """The rows of this program's cloud, the places of its samples, and the row to start at."""
     cloud = tl.program_id(0)
     first, last = rows_of(bounds, size, cloud, PACKED)
-    at, end = rows_of(sample_bounds, (size[0], total // size[0], total), cloud, True)
+    at, end = rows_of(sample_bounds, Sizes(size.clouds, total // size.clouds, total), cloud, True)
     if starts is not None:
         start = tl.minimum(tl.maximum(tl.load(starts + cloud), -1), last - first).to(tl.int32)
     return first, last, at, end, first + start
@@ -61,13 +67,27 @@ def _task(
 
 @triton.jit(do_not_specialize=_SIZES)
 def farthest_held(
-    points: tl.tensor, bounds: tl.tensor, starts: tl.tensor, sample_bounds: tl.tensor, out: tl.tensor,
-    clouds: tl.tensor, width: tl.tensor, rows: tl.tensor, total: tl.tensor, start: tl.tensor, AXES: tl.constexpr,
-    PACKED: tl.constexpr, LOCAL: tl.constexpr, HELD: tl.constexpr, WARPS: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    bounds: tl.tensor,
+    starts: tl.tensor,
+    sample_bounds: tl.tensor,
+    out: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    total: tl.tensor,
+    start: tl.tensor,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    LOCAL: tl.constexpr,
+    HELD: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
     """A sample's own key becomes 0, so none has to be struck off until all that remain are copies of samples."""
     begin()
-    first, last, begun, end, wanted = _task(bounds, starts, sample_bounds, (clouds, width, rows), total, start, PACKED)
+    first, last, begun, end, wanted = _task(
+        bounds, starts, sample_bounds, Sizes(clouds, width, rows), total, start, PACKED
+    )
     end = end if last - first <= HELD * WARPS * 32 else begun
     row, base = first + tl.arange(0, HELD * WARPS * 32), first if LOCAL else 0
     x, y, z = coordinates(points, tl.minimum(row, rows - 1), AXES)
@@ -94,18 +114,35 @@ def farthest_held(
 
 @triton.jit(do_not_specialize=[*_SIZES, "smallest"])
 def farthest_pruned(
-    points: tl.tensor, bounds: tl.tensor, starts: tl.tensor, sample_bounds: tl.tensor, out: tl.tensor,
-    records: tl.tensor, all_keys: tl.tensor, clouds: tl.tensor, width: tl.tensor, rows: tl.tensor, total: tl.tensor,
-    start: tl.tensor, stride: tl.tensor, smallest: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr,
-    LOCAL: tl.constexpr, UNROLL: tl.constexpr, WARPS: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    bounds: tl.tensor,
+    starts: tl.tensor,
+    sample_bounds: tl.tensor,
+    out: tl.tensor,
+    records: tl.tensor,
+    all_keys: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    total: tl.tensor,
+    start: tl.tensor,
+    stride: tl.tensor,
+    smallest: tl.tensor,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    LOCAL: tl.constexpr,
+    UNROLL: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
     """The tree's records are cut into buckets. Each thread holds one's box, its largest key and the row that has it.
 
     A sample can only lower a key if it is nearer than that to the box. Each warp goes through its own such buckets, and
     buckets that are neighbours belong to different warps. Clouds of up to `smallest` are left to `farthest_held`.
     """
     begin()
-    first, last, at, end, wanted = _task(bounds, starts, sample_bounds, (clouds, width, rows), total, start, PACKED)
+    first, last, at, end, wanted = _task(
+        bounds, starts, sample_bounds, Sizes(clouds, width, rows), total, start, PACKED
+    )
     if last - first <= smallest:
         return
     warp, lane = tl.arange(0, WARPS), tl.arange(0, 32)[None, :] + tl.zeros((WARPS, 1), tl.int32)
@@ -170,37 +207,46 @@ def farthest_pruned(
         top, winner = _farthest_of_all(tops, owners)
 
 
+class _Launches(NamedTuple):
+    held: Launch | None
+    pruned: Launch | None
+
+
 @prepared
-def _launch(
-    index: int, size: clouds.Sizes, local: bool, axes: int, itemsize: int, total: int, start: int
-) -> list[Launch]:
-    launches, smallest = [], 0
+def _launch(index: int, size: Sizes, local: bool, axes: int, itemsize: int, total: int, start: int) -> _Launches:
+    held, pruned, smallest = None, None, 0
     for chosen in plan.sampling(size.width or size.rows, -(-size.rows // size.clouds), itemsize, device.facts(index)):
         first = index, (size.clouds,), chosen.reason, *size, total, start
-        kind: Any = {"AXES": axes, "PACKED": size.width == 0, "LOCAL": local, "WARPS": chosen.warps}
+        kind: dict[str, Any] = {"AXES": axes, "PACKED": size.width == 0, "LOCAL": local, "WARPS": chosen.warps}
         kind |= {"num_warps": chosen.warps, "num_stages": 1}
         if chosen.held:
-            launches.append(Launch(farthest_held, *first, HELD=chosen.held, **kind))
-            smallest = chosen.held * chosen.warps * 32
+            held, smallest = Launch(farthest_held, *first, HELD=chosen.held, **kind), chosen.held * chosen.warps * 32
         else:
             stride = clouds.record_stride(size.rows)
-            launches.append(Launch(farthest_pruned, *first, stride, smallest, UNROLL=chosen.unroll, **kind))
-    return launches
+            pruned = Launch(farthest_pruned, *first, stride, smallest, UNROLL=chosen.unroll, **kind)
+    return _Launches(held, pruned)
 
 
 def farthest_samples(
-    points: Tensor, bounds: Tensor | None, records: Tensor | None, starts: Tensor | None, sample_bounds: Tensor | None,
-    start: int, total: int, indices: Tensor,
-) -> None:  # fmt: skip
-    size = clouds.sizes(points, bounds)
+    points: Tensor,
+    bounds: Tensor | None,
+    records: Tensor | None,
+    starts: Tensor | None,
+    sample_bounds: Tensor | None,
+    start: int,
+    total: int,
+    indices: Tensor,
+) -> None:
+    cloud = clouds.batch(points, bounds)
+    size = cloud.size
     indices.fill_(-1)
     if 0 in (size.rows, size.clouds, total):
         return
-    given = [layout.packed(tensor) for tensor in (points, bounds, starts, sample_bounds)]
-    kind = points.dim() == 3, points.shape[-1], points.element_size()
-    for launch in _launch(points.get_device(), size, *kind, total, start):
-        if launch.kernel is farthest_held:
-            launch(*given, indices)
-        else:
-            keys = points.new_empty(size.rows, dtype=torch.int64 if points.dtype == torch.float64 else torch.int32)
-            launch(*given, indices, tree.build(points, bounds)[0] if records is None else records, keys)
+    tensors = cloud.points, cloud.bounds, layout.packed(starts), layout.packed(sample_bounds), indices
+    local, axes = points.dim() == 3, points.shape[-1]
+    held, pruned = _launch(points.get_device(), size, local, axes, points.element_size(), total, start)
+    if held is not None:
+        held(*tensors)
+    if pruned is not None:
+        keys = points.new_empty(size.rows, dtype=torch.int64 if points.dtype == torch.float64 else torch.int32)
+        pruned(*tensors, tree.build(cloud).records if records is None else records, keys)

@@ -6,7 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, constants, plan
-from onepass.points.gpu.batches import NOBODY, bits_of, coordinates, located, row_in, rows_of, squared, tag_of
+from onepass.points.clouds import Batch, Sizes, Tree
+from onepass.points.gpu.batches import (
+    NOBODY,
+    Point,
+    bits_of,
+    coordinates,
+    located,
+    row_in,
+    rows_of,
+    squared,
+    tag_of,
+)
 from onepass.runtime import control, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
@@ -16,20 +27,20 @@ _SAMPLE, _TRIMMED, _GOLDEN = (tl.constexpr(value) for value in (constants.SAMPLE
 
 
 @triton.jit
-def read_records(records: tl.tensor, stride: tl.tensor, at: tl.tensor, mask: tl.tensor, place: tl.tuple) -> tl.tuple:
+def read_records(records: tl.tensor, stride: tl.tensor, at: tl.tensor, mask: tl.tensor, point: Point) -> tl.tuple:
     """Their squared distances from a point, NaN for padding, and their rows."""
     wide = stride.to(tl.int64)
     x, y, z = tl.load(records + at, mask), tl.load(records + wide + at, mask), tl.load(records + 2 * wide + at, mask)
-    return squared(x - place[0], y - place[1], z - place[2]), row_in(tl.load(records + 3 * wide + at, mask))
+    return squared(x - point.x, y - point.y, z - point.z), row_in(tl.load(records + 3 * wide + at, mask))
 
 
 @triton.jit
-def box_key(box: tl.tuple, place: tl.tuple) -> tl.tensor:
+def box_key(box: tl.tuple, point: Point) -> tl.tensor:
     """The bits of the squared distance from a point to boxes."""
     gaps = ()
     for axis in tl.static_range(3):
-        gaps += (tl.maximum(tl.maximum(box[axis] - place[axis], box[3 + axis] + place[axis]), 0.0),)
-    return bits_of(squared(gaps[0], gaps[1], gaps[2]))
+        gaps += (tl.maximum(tl.maximum(box[axis] - point[axis], box[3 + axis] + point[axis]), 0.0),)
+    return bits_of(squared(*gaps))
 
 
 @triton.jit
@@ -43,22 +54,29 @@ def corners(x: tl.tensor, y: tl.tensor, z: tl.tensor, real: tl.tensor) -> tl.tup
 
 @triton.jit(do_not_specialize=["clouds", "width", "rows"])
 def tree_frames(
-    points: tl.tensor, bounds: tl.tensor, frames: tl.tensor, clouds: tl.tensor, width: tl.tensor, rows: tl.tensor,
-    AXES: tl.constexpr, PACKED: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    bounds: tl.tensor,
+    frames: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
     """The centre of the bulk of a cloud, and half its longest side."""
     begin()
-    first, last = rows_of(bounds, (clouds, width, rows), tl.program_id(0), PACKED)
+    first, last = rows_of(bounds, Sizes(clouds, width, rows), tl.program_id(0), PACKED)
     turns = (tl.arange(0, _SAMPLE) * _GOLDEN & 0xFFFF).to(tl.int64)
     sample = coordinates(points, tl.minimum(first + (turns * (last - first) >> 16), rows - 1), AXES)
-    real, frames = sample[0] == sample[0], frames + 4 * tl.program_id(0).to(tl.int64)
-    box, trimmed, ends = corners(sample[0], sample[1], sample[2], real), tl.sum(real.to(tl.int32)) // _TRIMMED, ()
+    real, frames = sample.x == sample.x, frames + 4 * tl.program_id(0).to(tl.int64)
+    box, trimmed, ends = corners(sample.x, sample.y, sample.z, real), tl.sum(real.to(tl.int32)) // _TRIMMED, ()
     for side in tl.static_range(6):
         reached = tl.sum((box[side][:, None] <= box[side][None, :]).to(tl.int32), 0)
         ends += (tl.min(tl.where(reached > trimmed, box[side], float("inf"))) * 0.5,)
     for axis in tl.static_range(3):
         tl.store(frames + axis, ends[axis] - ends[3 + axis])
-    half = tl.maximum(tl.maximum(-ends[3] - ends[0], -ends[4] - ends[1]), -ends[5] - ends[2])
+    low_x, low_y, low_z, minus_high_x, minus_high_y, minus_high_z = ends
+    half = tl.maximum(tl.maximum(-minus_high_x - low_x, -minus_high_y - low_y), -minus_high_z - low_z)
     tl.store(frames + 3, tl.maximum(half, 1e-30))
 
 
@@ -81,28 +99,52 @@ def _along_curve(x: tl.tensor, y: tl.tensor, z: tl.tensor, bits: tl.tensor) -> t
 
 @triton.jit(do_not_specialize=["clouds", "width", "rows", "bits"])
 def tree_keys(
-    points: tl.tensor, bounds: tl.tensor, frames: tl.tensor, keys: tl.tensor, clouds: tl.tensor, width: tl.tensor,
-    rows: tl.tensor, bits: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    bounds: tl.tensor,
+    frames: tl.tensor,
+    keys: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    bits: tl.tensor,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     begin()
     row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), rows - 1)
-    place, cells = located(points, bounds, (clouds, width, rows), row, AXES, PACKED), ()
-    frames += 4 * place[0].to(tl.int64)
+    place = located(points, bounds, Sizes(clouds, width, rows), row, AXES, PACKED)
+    point, cells = Point(place.x, place.y, place.z), ()
+    frames += 4 * place.cloud.to(tl.int64)
     for axis in tl.static_range(3):
-        scaled = ((place[1 + axis] - tl.load(frames + axis)) / tl.load(frames + 3)).to(tl.float32)
+        scaled = ((point[axis] - tl.load(frames + axis)) / tl.load(frames + 3)).to(tl.float32)
         squeezed = tl.where(tl.abs(scaled) <= 1, scaled, tl.where(scaled < 0, -2.0, 2.0) - 1 / scaled)
         cell = tl.where(squeezed == squeezed, (squeezed + 2) * (1 << bits - 2).to(tl.float32), 0.0).to(tl.int32)
         cells += (tl.minimum(cell, (1 << bits) - 1),)
-    top = (2 * place[0].to(tl.int64) + (place[1] != place[1]).to(tl.int64)) << 3 * bits
-    tl.store(keys + row, top | tl.where(place[1] == place[1], _along_curve(cells[0], cells[1], cells[2], bits), 0))
+    top = (2 * place.cloud.to(tl.int64) + (place.x != place.x).to(tl.int64)) << 3 * bits
+    x, y, z = cells
+    tl.store(keys + row, top | tl.where(place.x == place.x, _along_curve(x, y, z, bits), 0))
 
 
 @triton.jit(do_not_specialize=["clouds", "width", "rows", "source", "count", "target", "box_stride"])
 def tree_boxes(
-    points: tl.tensor, bounds: tl.tensor, order: tl.tensor, records: tl.tensor, boxes: tl.tensor, clouds: tl.tensor,
-    width: tl.tensor, rows: tl.tensor, source: tl.tensor, count: tl.tensor, target: tl.tensor, stride: tl.tensor,
-    box_stride: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr, NODES: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    bounds: tl.tensor,
+    order: tl.tensor,
+    records: tl.tensor,
+    boxes: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    source: tl.tensor,
+    count: tl.tensor,
+    target: tl.tensor,
+    stride: tl.tensor,
+    box_stride: tl.tensor,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    NODES: tl.constexpr,
+) -> None:
     """The boxes from `target` on: of `count` boxes from `source` on, or given `order`, of records that it writes."""
     begin()
     node = tl.program_id(0) * NODES + tl.arange(0, NODES)
@@ -114,7 +156,7 @@ def tree_boxes(
         lowest = tl.where(at < count, row_in(tl.load(boxes + 6 * box_stride + source + at, at < count)), NOBODY)
     else:
         row = tl.load(order + at, at < count, 0).to(tl.int32)
-        _, x, y, z = located(points, bounds, (clouds, width, rows), row, AXES, PACKED)
+        _, x, y, z = located(points, bounds, Sizes(clouds, width, rows), row, AXES, PACKED)
         fields, real = (x, y, z, tag_of(row, x)), (at < count) & (x == x)
         for field in tl.static_range(4):
             tl.store(records + field * stride.to(tl.int64) + at, fields[field], at < count)
@@ -125,7 +167,7 @@ def tree_boxes(
 
 
 @prepared
-def _launches(index: int, size: clouds.Sizes, axes: int, strides: tuple[int, int]) -> tuple[Launch, ...]:
+def _launches(index: int, size: Sizes, axes: int, strides: tuple[int, int]) -> tuple[Launch, ...]:
     bits, kind = plan.curve_bits(size.clouds), {"AXES": axes, "PACKED": size.width == 0}
     reason = f"a Hilbert curve of {bits} bits an axis"
     launches = [
@@ -141,21 +183,26 @@ def _launches(index: int, size: clouds.Sizes, axes: int, strides: tuple[int, int
     return tuple(launches)
 
 
-def point_tree(points: Tensor, bounds: Tensor | None, records: Tensor, boxes: Tensor) -> None:
-    size = clouds.sizes(points, bounds)
+def _build(batch: Batch, tree: Tree) -> None:
+    (points, bounds, size), (records, boxes) = batch, tree
     if size.rows == 0 or size.clouds == 0:
         return
-    strides, given = (records.stride(0), boxes.stride(0)), (layout.packed(points), layout.packed(bounds))
+    strides = records.stride(0), boxes.stride(0)
     frame, key, leaves, *levels = _launches(points.get_device(), size, points.shape[-1], strides)
     frames, keys = points.new_empty(size.clouds, 4), points.new_empty(size.rows, dtype=torch.int64)
-    frame(*given, frames)
-    key(*given, frames, keys)
+    frame(points, bounds, frames)
+    key(points, bounds, frames, keys)
     control.note_kernel("sort", "PyTorch's stable sort", {})
-    leaves(*given, keys.sort(stable=True).indices, records, boxes)
+    leaves(points, bounds, keys.sort(stable=True).indices, records, boxes)
     for level in levels:
         level(None, None, None, None, boxes)
 
 
-def build(points: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
-    point_tree(points, bounds, *(tree := clouds.empty_tree(points, bounds)))
+def build(batch: Batch) -> Tree:
+    tree = clouds.empty_tree(batch.points, batch.bounds)
+    _build(batch, tree)
     return tree
+
+
+def point_tree(points: Tensor, bounds: Tensor | None, records: Tensor, boxes: Tensor) -> None:
+    _build(clouds.batch(points, bounds), Tree(records, boxes))

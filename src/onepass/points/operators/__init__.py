@@ -13,6 +13,14 @@ from onepass.points.operators.search import (
 )
 
 __all__ = [
-    "ball_graph", "ball_neighbors", "farthest_samples", "gathered", "nearest_neighbors", "point_grid", "point_tree",
-    "pool_balls", "pooled", "voxel_members",
-]  # fmt: skip
+    "ball_graph",
+    "ball_neighbors",
+    "farthest_samples",
+    "gathered",
+    "nearest_neighbors",
+    "point_grid",
+    "point_tree",
+    "pool_balls",
+    "pooled",
+    "voxel_members",
+]

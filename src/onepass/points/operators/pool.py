@@ -15,10 +15,22 @@ EXTREMES = ("max", "min")
 
 
 def _allocate(
-    features: Tensor, points: Tensor, queries: Tensor, weight: Tensor | None, point_bounds: Tensor | None,
-    query_bounds: Tensor | None, stored_radius_sq: Tensor | None, starts: Tensor | None, cells: Tensor | None,
-    radius_sq: float, grid_radius_sq: float, inclusive: bool, reduce: str, keep: bool, counted: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    features: Tensor,
+    points: Tensor,
+    queries: Tensor,
+    weight: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    stored_radius_sq: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    radius_sq: float,
+    grid_radius_sq: float,
+    inclusive: bool,
+    reduce: str,
+    keep: bool,
+    counted: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     shape = (*queries.shape[:-1], features.shape[-1])
     winners = features.new_empty(shape, dtype=torch.int32) if keep and reduce in EXTREMES else None
     counts = features.new_empty(shape[:-1], dtype=torch.int64) if counted or (keep and winners is None) else None

@@ -42,9 +42,13 @@ def _sharding(points: Tensor, queries: Tensor | None, point_bounds: Any, query_b
 point_grid = Operator(
     "point_grid(Tensor points, Tensor? bounds, float radius_sq) -> (Tensor, Tensor)",
     _FAMILY,
-    lambda points, bounds, radius_sq: clouds.empty_grid(points, bounds),
+    lambda points, bounds, radius_sq: tuple(clouds.empty_grid(points, bounds)),
 )
-point_tree = Operator("point_tree(Tensor points, Tensor? bounds) -> (Tensor, Tensor)", _FAMILY, clouds.empty_tree)
+point_tree = Operator(
+    "point_tree(Tensor points, Tensor? bounds) -> (Tensor, Tensor)",
+    _FAMILY,
+    lambda points, bounds: tuple(clouds.empty_tree(points, bounds)),
+)
 ball_neighbors = Operator(
     f"ball_neighbors({_BALLS}, SymInt k, str select) -> Tensor",
     _FAMILY,

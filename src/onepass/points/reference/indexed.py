@@ -48,8 +48,8 @@ def pool_lists(
         seen = torch.where(real[:, None], table.detach()[rows] * (1 if reduce == "max" else -1), -torch.inf)
         spread, nan = owner[:, None].expand_as(seen), seen.isnan()
         top = seen.new_full((count, C), -torch.inf).scatter_reduce(0, spread, seen.masked_fill(nan, torch.inf), "amax")
-        spoilt = torch.zeros_like(top).index_add(0, owner, nan.to(top.dtype)) > 0
-        best = real[:, None] & torch.where(spoilt[owner], nan, seen == top[owner])
+        has_nan = torch.zeros_like(top).index_add(0, owner, nan.to(top.dtype)) > 0
+        best = real[:, None] & torch.where(has_nan[owner], nan, seen == top[owner])
         lowest = owner.new_full((count, C), B * P).scatter_reduce(
             0, spread, torch.where(best, rows[:, None], B * P), "amin"
         )

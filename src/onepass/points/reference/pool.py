@@ -21,10 +21,22 @@ def _pool(values: Tensor, inside: Tensor, reduce: str) -> tuple[Tensor, Tensor |
 
 
 def pool_balls(
-    features: Tensor, points: Tensor, queries: Tensor, weight: Tensor | None, point_bounds: Tensor | None,
-    query_bounds: Tensor | None, stored_radius_sq: Tensor | None, starts: Tensor | None, cells: Tensor | None,
-    radius_sq: float, grid_radius_sq: float, inclusive: bool, reduce: str, keep: bool, counted: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    features: Tensor,
+    points: Tensor,
+    queries: Tensor,
+    weight: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    stored_radius_sq: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    radius_sq: float,
+    grid_radius_sq: float,
+    inclusive: bool,
+    reduce: str,
+    keep: bool,
+    counted: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     shape, wide = (*queries.shape[:-1], features.shape[-1]), compute_type(features.dtype)
     values, found = torch.nn.functional.pad(features.to(wide), (0, 0, 0, 1)), []
     for offsets, distance, real in pairs(points, queries, point_bounds, query_bounds, shape[-1]):

@@ -11,9 +11,14 @@ from onepass.points.reference.pairs import clouds_of, squared
 
 
 def farthest_samples(
-    points: Tensor, bounds: Tensor | None, records: Tensor | None, starts: Tensor | None,
-    sample_bounds: Tensor | None, start: int, total: int,
-) -> Tensor:  # fmt: skip
+    points: Tensor,
+    bounds: Tensor | None,
+    records: Tensor | None,
+    starts: Tensor | None,
+    sample_bounds: Tensor | None,
+    start: int,
+    total: int,
+) -> Tensor:
     B, device = clouds.sizes(points, bounds).clouds, points.device
     if total == 0 or points.numel() == 0:
         return torch.full((total,), -1, device=device)

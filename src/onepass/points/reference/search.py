@@ -32,9 +32,18 @@ def _joined(parts: list[Tensor], points: Tensor) -> Tensor:
 
 
 def ball_neighbors(
-    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None,
-    starts: Tensor | None, cells: Tensor | None, r2: float, grid_r2: float, inclusive: bool, k: int, select: str,
-) -> Tensor:  # fmt: skip
+    points: Tensor,
+    queries: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    r2: float,
+    grid_r2: float,
+    inclusive: bool,
+    k: int,
+    select: str,
+) -> Tensor:
     parts = []
     for _, distance, real in pairs(points, queries, point_bounds, query_bounds):
         keys = distance if select == "nearest" else torch.zeros_like(distance)
@@ -43,9 +52,16 @@ def ball_neighbors(
 
 
 def ball_graph(
-    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None,
-    starts: Tensor | None, cells: Tensor | None, r2: float, grid_r2: float, inclusive: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    points: Tensor,
+    queries: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    starts: Tensor | None,
+    cells: Tensor | None,
+    r2: float,
+    grid_r2: float,
+    inclusive: bool,
+) -> tuple[Tensor, Tensor]:
     counts, edges = [], []
     for _, distance, real in pairs(points, queries, point_bounds, query_bounds):
         inside = real & inside_ball(distance, r2, inclusive)
@@ -56,8 +72,13 @@ def ball_graph(
 
 
 def nearest_neighbors(
-    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None,
-    records: Tensor | None, boxes: Tensor | None, k: int,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    points: Tensor,
+    queries: Tensor | None,
+    point_bounds: Tensor | None,
+    query_bounds: Tensor | None,
+    records: Tensor | None,
+    boxes: Tensor | None,
+    k: int,
+) -> tuple[Tensor, ...]:
     parts = [_least(distance, real, k) for _, distance, real in pairs(points, queries, point_bounds, query_bounds)]
     return tuple(_joined(list(each), points) for each in zip(*parts, strict=True))

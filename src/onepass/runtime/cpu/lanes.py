@@ -15,6 +15,7 @@ from numba.extending import intrinsic, models, overload, register_model
 from onepass.runtime.cpu.math import NATIVE_HALF, narrow, widen
 
 LANES = 16
+Vector = Any  # for annotations: LANES floats, which only exist inside a kernel
 _I32 = ir.IntType(32)
 
 

@@ -14,8 +14,11 @@ from onepass.runtime.cpu.math import by_type, inline, like, outline
 
 # A value of each stored type, which compiled code is specialised on, and a number for it, which it is not.
 MODELS = {
-    torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0), torch.float64: np.float64(0)
-}  # fmt: skip
+    torch.float32: np.float32(0),
+    torch.bfloat16: np.uint16(0),
+    torch.float16: np.int16(0),
+    torch.float64: np.float64(0),
+}
 KINDS = {dtype: kind for kind, dtype in enumerate(MODELS)}
 
 _calloc = types.ExternalFunction("calloc", types.intp(types.intp, types.intp))
