@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 import onepass
 from onepass.bench import gemm, report, run
-from onepass.checkpoints import files, pretrained
+from onepass.checkpoints import pretrained, staging
 from onepass.models.report import Report
 from onepass.nn.linear import QuantLinear, weight_of
 from onepass.runtime import backends
@@ -144,7 +144,7 @@ def _new_path(out: Path, model: str) -> Path:
     place = Path(os.path.realpath(out))
     if Path(model).exists() and place.is_relative_to(os.path.realpath(model)):
         raise typer.BadParameter(f"it must lie outside MODEL, got {out}", param_hint="OUT")
-    if os.path.lexists(place) and not (place.is_dir() and place.suffix != ".safetensors" and not any(place.iterdir())):
+    if os.path.lexists(place) and not (place.is_dir() and place.suffix != ".safetensors" and staging.is_empty(place)):
         raise typer.BadParameter(f"it must be new or an empty folder, but {out} exists", param_hint="OUT")
     if not (place.parent.is_dir() and os.access(place.parent, os.W_OK)):
         raise typer.BadParameter(f"{place.parent} must be a folder that can be written to", param_hint="OUT")
@@ -189,9 +189,9 @@ def quantize(
         console.print(str(done))
         if not any(isinstance(module, QuantLinear) for module in loaded.modules()):
             raise ValueError("no layer was converted; see --min-features and --skip")
-        with files.staged(place) as staged:
-            if place.suffix != ".safetensors":
-                staged.mkdir()
+        alone = place.suffix == ".safetensors"
+        with (staging.staged if alone else staging.staged_folder)(place) as staged:
+            if not alone:
                 pretrained.copy_companions(loaded, folder, staged)
             onepass.save_quantized(loaded, staged)
             _new_path(out, model)  # converting takes long enough for something to appear there

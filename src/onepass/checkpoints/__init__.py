@@ -1,6 +1,6 @@
 """Saving and loading models that have 8-bit layers."""
 
 from onepass.checkpoints.load import load_quantized
-from onepass.checkpoints.native import save_quantized
+from onepass.checkpoints.save import save_quantized
 
 __all__ = ["load_quantized", "save_quantized"]

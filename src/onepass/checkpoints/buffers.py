@@ -1,14 +1,45 @@
-"""Buffers that a model computes for itself, such as rotary frequencies, and so lacks if built on the meta device."""
+"""Tensors that a model computes for itself, such as rotary frequencies, and so lacks if built on the meta device."""
 
 import copy
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from onepass.checkpoints.converters import library_of
 from onepass.checkpoints.files import Files
 from onepass.checkpoints.slots import Slot
 from onepass.models.names import ancestry
+
+ADVICE = "build the model under accelerate.init_empty_weights(), which leaves only its parameters empty"
+
+
+def skeleton(model: Any) -> Module:
+    """A transformers or diffusers model built again, with its parameters on the meta device and all else on the CPU."""
+    thread = threading.get_ident()
+
+    def emptied(module: Module, name: str, parameter: Parameter) -> Any:
+        ours = threading.get_ident() == thread and not parameter.is_meta
+        return Parameter(parameter.to("meta"), parameter.requires_grad) if ours else None
+
+    with register_module_parameter_registration_hook(emptied), torch.random.fork_rng([]), torch.device("cpu"):
+        if library_of(model) == "diffusers":
+            return type(model).from_config(model.config)
+        return type(model)(copy.deepcopy(model.config))
+
+
+def rebuilt(model: Module, key: str, like: Tensor, twin: Callable[[], Module]) -> Tensor | None:
+    """The tensor at `key` as the model's constructor makes it. `twin` gives the model's `skeleton`."""
+    if library_of(model) is None:
+        return None
+    value: Any = twin()
+    for name in key.split("."):
+        value = getattr(value, name, None)
+    return value if isinstance(value, Tensor) and not value.is_meta and value.shape == like.shape else None
 
 
 def _computed(model: Module, key: str, slot: Slot) -> Tensor | None:
@@ -29,7 +60,7 @@ def _computed(model: Module, key: str, slot: Slot) -> Tensor | None:
     return results[0] if torch.equal(*results) else None
 
 
-def unsaved(model: Module, files: Files, key: str, slot: Slot) -> Tensor:
+def unsaved(model: Module, files: Files, key: str, slot: Slot, twin: Callable[[], Module]) -> Tensor:
     """The stored one gives the same bits, but is stale if the model is now configured to compute something else."""
     computed = _computed(model, key, slot)
     if key in files.keys and files.shape(key) == slot.tensor.shape:
@@ -37,8 +68,8 @@ def unsaved(model: Module, files: Files, key: str, slot: Slot) -> Tensor:
         stored = files.read(key)
         if computed is None or _alike(stored, computed):
             return stored
-    if computed is None:
-        raise files.error(key, "is missing, and the model has it on the meta device: build that buffer on a real one")
+    if computed is None and (computed := rebuilt(model, key, slot.tensor, twin)) is None:
+        raise files.error(key, f"is missing, and the model has it on the meta device: {ADVICE}")
     return computed
 
 

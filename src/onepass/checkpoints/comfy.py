@@ -12,12 +12,19 @@ MAX_DESCRIPTOR = 1 << 16
 _FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "int8_tensorwise": "I8"}
 
 
+def narrow(files: Files) -> None:
+    """Of a bundle that also has text encoders and a VAE, keep the diffusion model, under its own names."""
+    if any(key.startswith(PREFIX) for key in files.keys):
+        files.keys = {key.removeprefix(PREFIX): stored for key, stored in files.keys.items() if key.startswith(PREFIX)}
+        files.prefix = PREFIX
+
+
 def _owners(files: Files, leaf: str) -> list[str]:
     return [key.rpartition(".")[0] for key in files.keys if key.rpartition(".")[2] == leaf]
 
 
-def _descriptors(files: Files, prefix: str) -> dict[str, Any]:
-    found = {}
+def _descriptors(files: Files) -> dict[str, Any]:
+    found, prefix = {}, files.prefix
     for name in _owners(files, "comfy_quant"):
         key = dotted(name, "comfy_quant")
         if files.kind(key) != "U8" or math.prod(files.shape(key)) > MAX_DESCRIPTOR:
@@ -55,12 +62,14 @@ def _described(files: Files, name: str, descriptor: Any) -> Layer:
     return _input_scale(files, dotted(name, "input_scale"), layer)
 
 
-def describe(files: Files, prefix: str) -> dict[str, Layer]:
+def describe(files: Files) -> dict[str, Layer]:
     """The layers that have descriptors or a `scale_weight`. Keys that only describe are taken out of `files`."""
-    layers = {name: _described(files, name, descriptor) for name, descriptor in _descriptors(files, prefix).items()}
+    layers = {name: _described(files, name, descriptor) for name, descriptor in _descriptors(files).items()}
     # The marker's length is its message: 2 asks for 16-bit inputs.
     inputs = None if "scaled_fp8" in files.keys and math.prod(files.shape("scaled_fp8")) == 2 else "row"
     files.keys.pop("scaled_fp8", None)
+    for key in [key for key in files.keys if key.startswith("__") and key.endswith("__")]:
+        files.drop(key, "it is a marker for ComfyUI, which may run the model differently")
     for name in [name for name in _owners(files, "scale_weight") if name not in layers]:
         key = dotted(name, "scale_input")
         if key in files.keys and math.prod(files.shape(key)) == 1 and files.read(key).item() == 1:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 
 from onepass.checkpoints.files import Files, json_object
@@ -11,7 +13,7 @@ from onepass.models.names import dotted
 from onepass.nn.linear import QuantLinear
 from onepass.quant.constants import Per
 
-_FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
+_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 _KINDS = {"float": ("F8_E4M3", "F8_E5M2"), "int": ("I8",)}
 
 
@@ -34,15 +36,21 @@ def _schemes(where: str, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return schemes
 
 
-def _assigned(where: str, config: dict[str, Any], modules: dict[str, Module]) -> dict[str, dict[str, Any]]:
-    """Each module's scheme. A name goes before a pattern, and a pattern before a class."""
+def _assigned(where: str, config: dict[str, Any], modules: dict[str, Module | None]) -> dict[str, dict[str, Any]]:
+    """Each layer's scheme. A name goes before a pattern, and a pattern before a class.
+
+    A layer has no module if the model has another name for it, which the targets may be using.
+    """
     schemes, found = _schemes(where, config), {}
     expressions = sorted(target.removeprefix("re:") for target in schemes if target.startswith("re:"))
     patterns = Patterns(f"{where}: the re: targets of config_groups", expressions)
     for name, module in modules.items():
-        classes = ["Linear"] if isinstance(module, QuantLinear) else [kind.__name__ for kind in type(module).__mro__]
+        linear = module is None or isinstance(module, QuantLinear)
+        classes = ["Linear"] if linear else [kind.__name__ for kind in type(module).__mro__]
+        only = list(schemes) if module is None and len(config["config_groups"]) == 1 else []
         matched = [] if (pattern := patterns.first(name)) is None else [f"re:{pattern}"]
-        if (target := next((each for each in (name, *matched, *sorted(classes)) if each in schemes), None)) is None:
+        target = next((each for each in (name, *matched, *sorted(classes), *only) if each in schemes), None)
+        if target is None:
             wanted = f"among the targets of config_groups, got {list(schemes)}"
             raise ValueError(f"{where}: {name} has 8 bits, and must be {wanted}")
         found[name] = schemes[target]
@@ -66,19 +74,46 @@ def _per(where: str, weights: dict[str, Any]) -> Per:
     return "row" if strategy == "channel" else "tensor"
 
 
-def describe(files: Files, where: str, config: dict[str, Any], modules: dict[str, Module]) -> dict[str, Layer]:
+def pack_int8(codes: Tensor) -> Tensor:
+    """Four codes to an int32, the first in its lowest byte, each plus 128."""
+    return torch.nn.functional.pad(codes.view(torch.uint8) ^ 128, (0, -codes.shape[1] % 4)).view(torch.int32)
+
+
+def _unpack(files: Files, weight: str) -> None:
+    """Put a `weight` of INT8 codes in place of the packed one."""
+    packed, sizes, stored = weight + "_packed", weight + "_shape", files.keys[weight + "_packed"]
+    files.check_shape(sizes, (2,))
+    for key, kinds in (packed, ("I32",)), (sizes, ("I64", "I32")):
+        if files.kind(key) not in kinds:
+            raise files.error(key, f"must have dtype {' or '.join(kinds)}, got {files.kind(key)}")
+    N, K = files.read(sizes).tolist()
+    if min(N, K) < 1:
+        raise files.error(sizes, f"must be positive, got {(N, K)}")
+    files.check_shape(packed, (N, -(-K // 4)))
+
+    def read() -> Tensor:
+        return (stored.read().view(torch.uint8)[:, :K] ^ 128).view(torch.int8)
+
+    del files.keys[packed], files.keys[sizes]
+    files.keys[weight] = stored._replace(kind="I8", shape=(N, K), read=read)
+
+
+def describe(files: Files, where: str, config: dict[str, Any], modules: dict[str, Module | None]) -> dict[str, Layer]:
     """The layers of `modules`, for the `quantization_config` that is at `where`."""
     _need(where, config, "format", *_FORMATS, "mixed-precision")
-    _need(where, config, "kv_cache_scheme", None)
     _need(where, config, "transform_config", None)
     sparsity = json_object(f"{where}: sparsity_config", config.get("sparsity_config") or {})
     _need(f"{where}: sparsity_config", sparsity, "format", "dense")
     layers = {}
     for name, scheme in _assigned(where, config, modules).items() if modules else ():
         here, weight = f"{where}: {name}", dotted(name, "weight")
-        _need(here, {"format": scheme.get("format") or config.get("format")}, "format", *_FORMATS)
+        form = _need(here, {"format": scheme.get("format") or config.get("format")}, "format", *_FORMATS)
         _need(here, scheme, "output_activations", None)
         at, weights = _arguments(here, scheme, "weights", *_KINDS)
+        if form == "pack-quantized":
+            if weight + "_packed" not in files.keys:
+                raise files.error(weight + "_packed", "is missing, though the format is pack-quantized")
+            _unpack(files, weight)
         layer = layers[name] = Layer(weight, weight + "_scale", (_per(at, weights),), _KINDS[weights["type"]], None)
         if scheme.get("input_activations") is not None:
             at, inputs = _arguments(here, scheme, "input_activations", weights["type"])

@@ -1,17 +1,20 @@
 """Reading safetensors and JSON within limits, and writing them atomically."""
 
-import errno
+import copy
 import json
 import math
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from onepass.checkpoints.checksums import checksum
+from onepass.checkpoints.staging import staged
 
 PathLike = str | os.PathLike[str]
 WEIGHTS = "quantized.safetensors"  # as model.safetensors, transformers would load it and leave the 8-bit layers random
@@ -73,13 +76,28 @@ def _in_folder(folder: Path) -> Path:
     return found[0]
 
 
+class Stored(NamedTuple):
+    """A tensor that has not been read yet."""
+
+    path: Path
+    name: str  # in that file
+    kind: str  # the dtype as safetensors spells it, such as "BF16", "F8_E4M3" or "I8"
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
 class Files:
     """The tensors of a file, of an index and its shards, or of a folder. Each is read when it is asked for."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = _in_folder(Path(path)) if Path(path).is_dir() else Path(path)
         self.metadata: list[dict[str, Any]] = []
-        self.keys: dict[str, tuple[Path, Any, str]] = {}  # the file, its handle, and the tensor's name there
+        self.keys: dict[str, Stored] = {}
+        self.prefix = ""  # what has been taken off the front of each key
+        self.notes: dict[str, str] = {}  # for the report, by key: what was not loaded as it is stored
+        self.plain_fp8 = False  # whether FP8 tensors are known to be values, with no scale
+        self.checksums: dict[str, Any] | None = None  # by the names in the file, if its format has them
+        self.damaged: dict[str, None] = {}  # the keys that were read, and failed their checksums
         places = self._places() if self.path.suffix == ".json" else {}
         for shard in sorted(set(places.values())) or [self.path]:
             handle = _open(shard)
@@ -87,7 +105,9 @@ class Files:
             for key in handle.keys():
                 if key in self.keys:
                     raise self.error(key, f"must be in one shard, and is also in {shard.name}")
-                self.keys[key] = shard, handle, key
+                header = handle.get_slice(key)
+                read = partial(handle.get_tensor, key)
+                self.keys[key] = Stored(shard, key, header.get_dtype(), tuple(header.get_shape()), read)
         for key, shard in places.items():
             if key not in self.keys:
                 raise ValueError(f"{shard}: {key} is missing, though {self.path.name} lists it")
@@ -104,23 +124,32 @@ class Files:
                 raise self.error(key, f"must be in a shard named by at most {MAX_NAME} printable characters: {name!r}")
         return {key: self.path.parent / name for key, name in places.items()}
 
-    def error(self, key: str, problem: str) -> ValueError:
-        path, _, key = self.keys.get(key, (self.path, None, key))
-        return ValueError(f"{path}: {key} {problem}")
+    def frozen(self) -> "Files":
+        """With the keys as they are now."""
+        other = copy.copy(self)
+        other.keys = dict(self.keys)
+        return other
 
-    def _find(self, key: str) -> tuple[Any, str]:
+    def drop(self, key: str, reason: str) -> None:
+        del self.keys[key]
+        self.notes[key] = f"not used, since {reason}"
+
+    def error(self, key: str, problem: str) -> ValueError:
+        stored = self.keys.get(key)
+        return ValueError(
+            f"{self.path}: {key} {problem}" if stored is None else f"{stored.path}: {stored.name} {problem}"
+        )
+
+    def _find(self, key: str) -> Stored:
         if key not in self.keys:
             raise self.error(key, "is missing")
-        return self.keys[key][1:]
+        return self.keys[key]
 
     def shape(self, key: str) -> tuple[int, ...]:
-        handle, name = self._find(key)
-        return tuple(handle.get_slice(name).get_shape())
+        return self._find(key).shape
 
     def kind(self, key: str) -> str:
-        """The dtype as safetensors spells it, such as "BF16", "F8_E4M3" or "I8"."""
-        handle, name = self._find(key)
-        return handle.get_slice(name).get_dtype()
+        return self._find(key).kind
 
     def check_shape(self, key: str, *shapes: tuple[int, ...]) -> None:
         if self.shape(key) not in shapes:
@@ -130,19 +159,24 @@ class Files:
     def check_values(self, key: str, like: Tensor, cast: bool) -> None:
         """That `key` holds plain values of the sort that `like` does. Unless `cast`, its dtype is going to be kept."""
         kind = self.kind(key)
-        unscaled = (kind == "I8" and like.dim() > 1) or (kind.startswith("F8") and (like.dim() > 1 or not cast))
+        unscaled_fp8 = kind.startswith("F8") and not self.plain_fp8 and (like.dim() > 1 or not cast)
+        unscaled = unscaled_fp8 or (kind == "I8" and like.dim() > 1)
         other = like.is_floating_point() != ("F" in kind) or like.is_complex() != kind.startswith("C")
         if other or (unscaled and like.element_size() > 1):
             raise self.error(key, f"must hold values for a {like.dtype} tensor, got {kind} with no scale")
 
     def read(self, key: str, device: torch.device | str = "cpu") -> Tensor:
-        handle, name = self._find(key)
+        stored = self._find(key)
         if self.kind(key).startswith(("F4", "F6")):
             raise self.error(key, f"must have a dtype of 8 bits or more, got {self.kind(key)}")
         shape = self.shape(key)
         if len(shape) > 64 or math.prod(size or 1 for size in shape) >= 1 << 60:  # no file size bounds an empty tensor
             raise self.error(key, f"must have a shape that a tensor can have, got {shape}")
-        return handle.get_tensor(name).to(device, copy=True)  # PyTorch's own memory is aligned, and can be resized
+        tensor = stored.read()
+        if self.checksums is not None and self.checksums.get(stored.name) != checksum(tensor):
+            self.damaged[key] = None
+        # PyTorch's own memory is aligned, and can be resized.
+        return tensor.to(device, memory_format=torch.contiguous_format, copy=True)
 
 
 @contextmanager
@@ -154,16 +188,6 @@ def brief_errors() -> Iterator[None]:
         if len(text := str(error)) > 1200:
             raise ValueError(f"{text[:800]} ... {text[-300:]}") from None
         raise
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Where to write a file or a folder that is to appear at `path` whole, or not at all."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, f"the folder for {path.name} must exist", str(path.parent))
-    with tempfile.TemporaryDirectory(prefix=".onepass-", dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        os.replace(Path(folder, path.name), path)
 
 
 def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

@@ -1,36 +1,105 @@
 """Telling other libraries' formats apart. In all of them, codes sit in `weight` and a value is code times scale."""
 
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
 from torch.nn import Module
 
 from onepass.checkpoints import comfy, compressed
-from onepass.checkpoints.files import Files, json_object, read_json
+from onepass.checkpoints.converters import library_of
+from onepass.checkpoints.files import Files, Stored, json_object, read_json
 from onepass.checkpoints.layers import CODE_KINDS, Layer
 from onepass.models.names import dotted
 from onepass.quant.constants import SQUARE, Per
 
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
+_OF_ATTENTION = [f"{part}_{kind}" for part in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")]
 
-def describe(files: Files, modules: dict[str, Module], prefix: str) -> dict[str, Layer]:
-    layers = comfy.describe(files, prefix)
-    rest = {
-        name: module
-        for name, module in modules.items()
-        if name not in layers and (key := dotted(name, "weight")) in files.keys and len(files.shape(key)) == 2
-        if files.kind(key) in CODE_KINDS
-    }
-    path = files.path.parent / "config.json"
+
+def _with_codes(files: Files) -> list[str]:
+    """The owners of matrices in 8 bits, and of packed ones."""
+    found = []
+    for key, stored in files.keys.items():
+        owner, _, leaf = key.rpartition(".")
+        if leaf == "weight_packed" or (leaf == "weight" and len(stored.shape) == 2 and stored.kind in CODE_KINDS):
+            found.append(owner)
+    return found
+
+
+def _drop_attention_scales(files: Files, modules: dict[str, Module]) -> None:
+    for key in list(files.keys):
+        owner, _, leaf = key.rpartition(".")
+        if leaf in _OF_ATTENTION and not hasattr(modules.get(owner), leaf):
+            files.drop(key, "attention and its KV cache stay in floats")
+
+
+def _modelopt(files: Files, where: str, config: dict[str, Any], names: list[str]) -> dict[str, Layer]:
+    if (algorithm := config.get("quant_algo")) not in _MODELOPT:
+        raise ValueError(f"{where} must have quant_algo {' or '.join(map(repr, _MODELOPT))}, got {algorithm!r}")
+    if algorithm != "FP8_PB_WO":
+        return {name: _undescribed(files, name, False) for name in names}
+    layers = {}
+    for name in names:
+        weight = dotted(name, "weight")
+        layer = layers[name] = Layer(weight, weight + "_scale", (SQUARE,), inputs=None)
+        shape = files.shape(layer.scale)
+        if len(shape) == 4 and shape[1::2] == (1, 1):  # as the blocks lie in the matrix
+            files.keys[layer.scale] = files.keys[layer.scale]._replace(shape=shape[::2])
+    return layers
+
+
+def _unit_scale(files: Files, key: str) -> Tensor:
+    codes = files.read(key)
+    # Scaling takes a matrix up to the end of the type's range, which no trained weight comes near.
+    top = torch.tensor(torch.finfo(codes.dtype).max).to(codes.dtype).view(torch.uint8)
+    if codes.numel() and (codes.view(torch.uint8) & 127).max() >= top:
+        raise files.error(key, f"reaches the largest FP8 value, so it was scaled, but {key}_scale is missing")
+    return torch.ones(())
+
+
+def _cast_to_fp8(files: Files, names: list[str]) -> dict[str, Layer]:
+    """Diffusion models are often shared so, with no scale anywhere."""
+    files.plain_fp8, original, layers = True, files.frozen(), {}
+    for name in [name for name in names if files.kind(dotted(name, "weight")) != "I8"]:
+        layer = layers[name] = Layer(weight := dotted(name, "weight"), weight + "_scale")
+        stored = files.keys[weight]
+        files.keys[layer.scale] = Stored(stored.path, stored.name, "F32", (), partial(_unit_scale, original, weight))
+    return layers
+
+
+def _by_method(files: Files, modules: dict[str, Module], described: dict[str, Layer]) -> dict[str, Layer]:
+    """The layers that ComfyUI's descriptors leave."""
+    names, path = [name for name in _with_codes(files) if name not in described], files.path.parent / "config.json"
     where, config = f"{path}: quantization_config", None
-    if not layers and path.exists():
+    if not described and path.exists():
         config = read_json(path).get("quantization_config")
-    method = None if config is None else json_object(where, config).get("quant_method", "")
-    if config and method == "compressed-tensors":
-        layers = compressed.describe(files, where, config, rest)
-    elif method in (None, "fp8"):
-        block = (config or {}).get("weight_block_size")
-        if block not in (None, list(SQUARE)):
-            raise ValueError(f"{where} must have weight_block_size [128, 128] or None, got {block!r}")
-        layers |= {name: _undescribed(files, name, bool(block)) for name in rest}
-    else:
-        raise ValueError(f"{where} must have quant_method 'compressed-tensors' or 'fp8', got {method!r}")
+    if config is None:
+        scaled = described or any(key.rpartition(".")[2] in _SCALES for key in files.keys)
+        if not scaled and library_of(modules[""]) == "diffusers":
+            return _cast_to_fp8(files, names)
+        return {name: _undescribed(files, name, False) for name in names}
+    method = json_object(where, config).get("quant_method", config.get("quant_library"))
+    if method == "compressed-tensors":
+        return compressed.describe(files, where, config, {name: modules.get(name) for name in names})
+    if method == "modelopt":
+        return _modelopt(files, where, config, names)
+    if method != "fp8":
+        raise ValueError(f"{where} must have quant_method 'compressed-tensors', 'fp8' or 'modelopt', got {method!r}")
+    if (block := config.get("weight_block_size")) not in (None, list(SQUARE)):
+        raise ValueError(f"{where} must have weight_block_size [128, 128] or None, got {block!r}")
+    return {name: _undescribed(files, name, bool(block)) for name in names}
+
+
+def describe(files: Files, modules: dict[str, Module]) -> dict[str, Layer]:
+    """The 8-bit layers, by their names in the file. Keys that only describe them are taken out of `files`."""
+    if comfy.PREFIX[:-1] not in modules:
+        comfy.narrow(files)
+    layers = comfy.describe(files)
+    layers |= _by_method(files, modules, layers)
+    _drop_attention_scales(files, modules)
     for key in [dotted(name, part + "_zero_point") for name in layers for part in ("weight", "input")]:
         if key in files.keys:
             if files.kind(key) == "C64":

@@ -1,6 +1,7 @@
 """One 8-bit layer as a file holds it, whatever the format."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from onepass.quant.constants import Per, check_rotation, group_of, scale_shape
 
 CODE_KINDS = ("F8_E4M3", "F8_E5M2", "I8")
 SCALE_KINDS = ("F32", "BF16", "F16", "F64", "F8_E8M0")
+
+
+class Weight(NamedTuple):
+    """The arguments of `QuantLinear.from_quantized`."""
+
+    weight: Quantized
+    inputs: str | Tensor | None
 
 
 @dataclass
@@ -40,22 +48,23 @@ class Layer:
         if self.input_scale:
             files.check_shape(self.input_scale, (), (1,), (1, 1))
         for key in self.keys:
-            if files.kind(key) not in (kinds := self.kinds if key == self.codes else SCALE_KINDS):
+            # Bytes are E8M0, from writers that are older than that type.
+            kinds = self.kinds if key == self.codes else (*SCALE_KINDS, "U8") if key == self.scale else SCALE_KINDS
+            if files.kind(key) not in kinds:
                 raise files.error(key, f"must have dtype {' or '.join(kinds)}, got {files.kind(key)}")
         per = shapes[files.shape(self.scale)]
         check_rotation(str(files.error(self.codes, "is rotated in groups that")), self.rotation, shape, group_of(per))
         return per
 
-    def read(
-        self, files: Files, per: Per, dtype: torch.dtype, device: torch.device
-    ) -> tuple[Quantized, str | Tensor | None]:
-        """The weight and the `inputs` of a `QuantLinear`."""
-        codes, scale = files.read(self.codes, device), _scale(files, self.scale, 0.0)
+    def read_scale(self, files: Files, per: Per) -> Tensor:
+        return _scale(files, self.scale, 0.0).reshape(scale_shape(files.shape(self.codes), group_of(per)))
+
+    def read(self, files: Files, per: Per, dtype: torch.dtype, device: torch.device) -> Weight:
+        codes, scale = files.read(self.codes, device), self.read_scale(files, per).to(device)
         if self.mirrored and self.rotation:
             codes = mirror(codes, self.rotation)
-        scale = scale.reshape(scale_shape(codes.shape, group_of(per))).to(device)
         inputs = _scale(files, self.input_scale, torch.finfo(torch.float32).tiny) if self.input_scale else self.inputs
-        return Quantized(codes, scale, per, dtype=dtype, rotation=self.rotation), inputs
+        return Weight(Quantized(codes, scale, per, dtype=dtype, rotation=self.rotation), inputs)
 
 
 def mirror(codes: Tensor, size: int) -> Tensor:
@@ -64,7 +73,8 @@ def mirror(codes: Tensor, size: int) -> Tensor:
 
 
 def _scale(files: Files, key: str, least: float) -> Tensor:
-    scale = files.read(key).float()
+    scale = files.read(key)
+    scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
     if (wrong := scale[~(scale.isfinite() & (scale >= least))]).numel():
         raise files.error(key, f"must be finite and {'positive' if least else 'not negative'}, got {wrong[0].item()}")
     return scale

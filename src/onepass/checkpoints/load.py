@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
-from onepass.checkpoints import buffers, comfy, foreign, native
+from onepass.checkpoints import buffers, foreign, hub, native
 from onepass.checkpoints.files import Files, PathLike, brief_errors
 from onepass.checkpoints.layers import Layer
-from onepass.checkpoints.slots import Slot, slots_of
+from onepass.checkpoints.recording import only_multiplies
+from onepass.checkpoints.renaming import renamed
+from onepass.checkpoints.slots import Slot, modules_of, slots_of
 from onepass.models import adapters
 from onepass.models.blocks.direct_reads import read_directly
 from onepass.models.convert import fuse_blocks
@@ -32,31 +34,38 @@ def _several(keys: list[str]) -> str:
 class _Load:
     def __init__(self, model: Module, files: Files, device: torch.device | None) -> None:
         self.model, self.files, self.device, self.report = model, files, device, Report()
-        self.modules, self.slots = dict(model.named_modules(remove_duplicate=False)), slots_of(model)
+        self.modules, self.slots = modules_of(model), slots_of(model)
+        self.twin = cache(partial(buffers.skeleton, model))
         self.native = any(native.KEY in metadata for metadata in files.metadata)
         if self.native:
             self.layers, self.tied, self.fused = native.describe(files)
         else:
-            self.layers = foreign.describe(files, self.modules, self._narrow())
+            self.layers = renamed(model, files, foreign.describe(files, self.modules), self._wanted())
+            self._drop_disowned()
             self.tied = dict(getattr(model, "all_tied_weights_keys", None) or {})
             self.fused = bool(self.layers)
         self.per: dict[str, Per] = {name: self._check_layer(name, layer) for name, layer in self.layers.items()}
         self.sources = self._check_rest()
 
-    def _narrow(self) -> str:
-        """Drop what is not this model's: the rest of a ComfyUI bundle, and what a transformers model disowns."""
-        keys, prefix = self.files.keys, comfy.PREFIX
-        if prefix[:-1] in self.modules or not any(key.startswith(prefix) for key in keys):
-            prefix = ""
-        keys = {key.removeprefix(prefix): place for key, place in keys.items() if key.startswith(prefix)}
-        disowned = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        self.files.keys = {
-            key: place
-            for key, place in keys.items()
-            if key in self.slots or _is_linear(self.modules.get(key.rpartition(".")[0]))
-            or not any(re.search(pattern, key) for pattern in disowned)
-        }  # fmt: skip
-        return prefix
+    def _wanted(self) -> dict[str, torch.dtype]:
+        """The names of the tensors that the model would save if it had no 8-bit layers, with their dtypes."""
+        wanted = {}
+        for key, slot in self.slots.items():
+            if isinstance(slot.module, QuantLinear) and slot.name == "codes":
+                wanted[key.removesuffix("codes") + "weight"] = slot.module.weight.dtype
+            elif slot.persistent:
+                wanted[key] = slot.tensor.dtype
+        return wanted
+
+    def _drop_disowned(self) -> None:
+        """Drop what the model's library would pass over."""
+        patterns = [*(getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        for key in list(self.files.keys):
+            owner = key.rpartition(".")[0]
+            ours = key in self.slots or _is_linear(self.modules.get(owner))
+            if not ours and any(re.search(pattern, key) for pattern in patterns):
+                del self.files.keys[key]
+                self.layers.pop(owner, None)
 
     def _why_plain(self, name: str, layer: Layer) -> str | None:
         module = self.modules[name]
@@ -66,7 +75,7 @@ class _Load:
             return None
         if not name:
             return "the model itself cannot be swapped"
-        if type(module).forward is not Linear.forward:
+        if not (isinstance(module, Linear) and only_multiplies(module)):
             return "it is not a plain linear layer"
         return read_directly(self.modules, name)
 
@@ -112,12 +121,27 @@ class _Load:
             files.check_shape(source, tuple(tensor.shape))
             if source not in widened:
                 files.check_values(source, tensor, cast=not (tensor.is_meta and self.native))
+        return sources
+
+    def _attributes(self) -> list[Callable[[], Any]]:
+        """Fill the meta tensors that are neither parameters nor buffers, and so are in no file."""
+        changes: list[Callable[[], Any]] = []
         for name, module in self.modules.items():
             for attribute, value in vars(module).items():
                 if isinstance(value, Tensor) and value.is_meta:
-                    where = dotted(name, attribute)
-                    raise ValueError(f"{where} must not be on the meta device: it is neither a parameter nor a buffer")
-        return sources
+                    key = dotted(name, attribute)
+                    if (made := buffers.rebuilt(self.model, key, value, self.twin)) is None:
+                        problem = "must not be on the meta device, as it is neither a parameter nor a buffer"
+                        raise ValueError(f"{key} {problem}: {buffers.ADVICE}")
+                    changes.append(partial(setattr, module, attribute, made))
+        return changes
+
+    def _untie(self, key: str, twin: str) -> Callable[[], Any]:
+        """transformers goes by the file where a configuration says tied and the tensors differ, as Flan-T5's do."""
+        declared = getattr(self.model, "all_tied_weights_keys", None) or {}
+        if (alias := key if key in declared else twin) not in declared:
+            raise self.files.error(self.sources[key], f"must equal {self.sources[twin]}, since the model ties them")
+        return partial(declared.pop, alias, None)
 
     def _place(self, tensor: Tensor) -> torch.device:
         return self.device or (torch.device("cpu") if tensor.is_meta else tensor.device)
@@ -125,10 +149,10 @@ class _Load:
     def _value(self, key: str, slot: Slot) -> Tensor:
         old, device = slot.tensor, self._place(slot.tensor)
         if not slot.persistent:
-            return (buffers.unsaved(self.model, self.files, key, slot) if old.is_meta else old).to(device)
+            return (buffers.unsaved(self.model, self.files, key, slot, self.twin) if old.is_meta else old).to(device)
         name, _, leaf = self.sources[key].rpartition(".")
         if name in self.report.left and leaf == "weight":
-            value = dequantize(self.layers[name].read(self.files, self.per[name], old.dtype, device)[0])
+            value = dequantize(self.layers[name].read(self.files, self.per[name], old.dtype, device).weight)
         else:
             value = self.files.read(self.sources[key], device)
         value = value.to(device, value.dtype if old.is_meta and self.native else old.dtype)
@@ -137,7 +161,7 @@ class _Load:
 
     def _read(self) -> list[Callable[[], Any]]:
         """The changes to make, none of which can fail. Plain tensors go first, as reading one takes room for two."""
-        changes: list[Callable[[], Any]] = []
+        changes = self._attributes()
         values: dict[str, Tensor] = {}
         by_tensor: dict[int, str] = {}
         by_source: dict[tuple[str, type], str] = {}
@@ -147,7 +171,8 @@ class _Load:
             if twin == key and slot.tensor.is_meta:  # some ways to build on the meta device lose the ties
                 twin = by_source.setdefault((source, type(slot.tensor)), key)
             elif self.sources.get(twin, source) != source and not torch.equal(self._value(key, slot), values[twin]):
-                raise self.files.error(source, f"must equal {self.sources[twin]}, since the model ties them")
+                changes.append(self._untie(key, twin))
+                twin = by_source.setdefault((source, type(slot.tensor)), key)
             values[key] = self._value(key, slot) if twin == key else values[twin]
             changes.append(partial(setattr, slot.module, slot.name, values[key]))
         made: dict[Module, QuantLinear] = {}
@@ -157,6 +182,10 @@ class _Load:
                 if module not in made:
                     made[module] = self._layer(name, module, values.get(dotted(name, "bias")))
                 changes.append(partial(self._swap, name, module, made[module]))
+        if damaged := list(self.files.damaged):
+            raise self.files.error(
+                damaged[0], f"is damaged{_several(damaged)}: its checksum differs; fetch the file again"
+            )
         return changes
 
     def _layer(self, name: str, module: Any, bias: Tensor | None) -> QuantLinear:
@@ -186,6 +215,8 @@ class _Load:
         for module in self.modules.values():
             if isinstance(module, Adapter) and self.device:
                 module.to(self.device)
+        self.report.left |= self.files.notes
+        self.report._classes |= dict.fromkeys(self.files.notes, "tensor")
         return self.report, self.fused
 
 
@@ -193,15 +224,19 @@ def _is_linear(module: Module | None) -> bool:
     return isinstance(module, (Linear, QuantLinear))
 
 
-def load_quantized(model: Module, path: PathLike, *, device: torch.device | str | int | None = None) -> Report:
+def load_quantized(
+    model: Module, path: PathLike, *, device: torch.device | str | int | None = None, revision: str | None = None
+) -> Report:
     """Fill `model` from a safetensors file, an index of shards or a folder, swapping in the file's 8-bit layers.
 
+    `path` may also be a name on the Hugging Face Hub, "owner/name", with a folder or a file of it after a slash.
     Tensors go to `device`; by default each stays where it is, and those on the meta device go to the CPU. An error
     leaves the model as it was.
     """
     model, place = unwrapped(model), None if device is None else torch.device(device)
     if place is not None and place.type == "meta":
         raise ValueError("device must be one that holds values, such as 'cpu' or 'cuda', got meta")
+    path = hub.located(path, revision)
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), brief_errors():
         report, fuse = _Load(model, Files(path), place).finish()  # which lets go of the model's old tensors
     if fuse:

@@ -1,0 +1,178 @@
+"""Writing a transformers model as a compressed-tensors folder, which vLLM and plain transformers read."""
+
+import copy
+import json
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+
+from onepass.checkpoints import buffers
+from onepass.checkpoints.compressed import pack_int8
+from onepass.checkpoints.converters import library_of
+from onepass.checkpoints.files import WEIGHTS, write
+from onepass.checkpoints.slots import modules_of, once_each, slots_of
+from onepass.checkpoints.staging import staged_folder
+from onepass.models.names import dotted
+from onepass.nn.linear import QuantLinear
+from onepass.quant.constants import BLOCK, group_of
+from onepass.quant.formats import E5M2
+
+MAX_SHARD = 5 * 10**9
+_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|" + re.escape(WEIGHTS))
+_JOINED_BY_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_OTHERWISE = 'or save with format="onepass"'
+
+
+def _check_layer(name: str, layer: QuantLinear, original: Module | None) -> None:
+    if type(original).__name__ == "Conv1D":
+        raise ValueError(f'{name} was a Conv1D, which compressed-tensors does not quantise: save with format="onepass"')
+    if layer.rotation:
+        raise ValueError(
+            f"{name} is rotated, which compressed-tensors cannot say: convert with torch.float8_e4m3fn, or for INT8"
+            f" with QuantLinear(linear, torch.int8, rotation=None), {_OTHERWISE}"
+        )
+    if layer.weight.format == E5M2:
+        raise ValueError(
+            f"{name} is e5m2, which compressed-tensors cannot say: convert with torch.float8_e4m3fn, {_OTHERWISE}"
+        )
+    if group_of(layer.per).rows == 1 and group_of(layer.per).cols and layer.in_features % BLOCK:
+        raise ValueError(
+            f"{name} has {layer.in_features} inputs, and compressed-tensors needs whole groups of {BLOCK}: convert with"
+            f' per="row", {_OTHERWISE}'
+        )
+
+
+def _scheme(layer: QuantLinear) -> dict[str, Any]:
+    integer, group = layer.weight.format.integer, group_of(layer.per)
+    common = {"num_bits": 8, "type": "int" if integer else "float", "symmetric": True}
+    weights: dict[str, Any] = {"strategy": "tensor" if layer.per == "tensor" else "channel"}
+    inputs: dict[str, Any] = {"strategy": "token", "dynamic": True}
+    if group.rows > 1:  # vLLM's kernels for blocks scale their inputs in groups
+        weights = {"strategy": "block", "block_structure": [group.rows, group.cols]}
+        inputs = inputs if layer.in_features % BLOCK else {"strategy": "group", "group_size": BLOCK, "dynamic": True}
+    elif group.cols:
+        weights = {"strategy": "group", "group_size": group.cols}
+    if layer.input_scale is not None:
+        inputs = {"strategy": "tensor", "dynamic": False}
+    return {
+        "weights": common | weights | {"dynamic": False},
+        "input_activations": None if layer.inputs is None else common | inputs,
+        "output_activations": None,
+        "format": "pack-quantized" if _is_packed(layer) else "int-quantized" if integer else "float-quantized",
+    }
+
+
+def _is_packed(layer: QuantLinear) -> bool:
+    """vLLM reads INT8 weights for 16-bit inputs only so."""
+    return layer.inputs is None and layer.weight.format.integer
+
+
+def _tensors(layer: QuantLinear) -> dict[str, Tensor]:
+    codes = layer.codes.detach()
+    tensors = {"weight_scale": layer.scale.reshape(1) if layer.per == "tensor" else layer.scale}
+    if layer.input_scale is not None and layer.inputs is not None:
+        tensors["input_scale"] = layer.input_scale.reshape(1)
+    if _is_packed(layer):
+        return tensors | {"weight_packed": pack_int8(codes), "weight_shape": torch.tensor(codes.shape, device="cpu")}
+    return tensors | {"weight": codes}
+
+
+def _warn_of_partly_converted(schemes: dict[str, dict[str, Any]], modules: dict[str, Module]) -> None:
+    for name in schemes:
+        parent, _, leaf = name.rpartition(".")
+        joined = next((group for group in _JOINED_BY_VLLM if leaf in group), ())
+        for other in (dotted(parent, each) for each in joined):
+            if other in modules and schemes.get(other) != schemes[name]:
+                message = f"vLLM joins {name} and {other}, and needs them converted alike: see min_features and skip"
+                return warnings.warn(message, stacklevel=5)
+
+
+def _quantization_config(schemes: dict[str, dict[str, Any]], ignore: list[str]) -> dict[str, Any]:
+    members = defaultdict(list)
+    for name, scheme in schemes.items():
+        members[json.dumps(scheme)].append(name)
+    groups = [
+        json.loads(text) | {"targets": names if len(members) > 1 else ["Linear"]} for text, names in members.items()
+    ]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+    }
+
+
+def _write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
+    shards: list[dict[str, Tensor]] = [{}]
+    filled = 0
+    for key, tensor in tensors.items():
+        if filled + tensor.nbytes > MAX_SHARD and shards[-1]:
+            shards, filled = [*shards, {}], 0
+        shards[-1][key], filled = tensor, filled + tensor.nbytes
+    if len(shards) == 1:
+        return write(folder / "model.safetensors", tensors, {})
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        write(folder / (name := f"model-{number:05}-of-{len(shards):05}.safetensors"), shard, {})
+        places |= dict.fromkeys(shard, name)
+    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _state(model: Any, layers: dict[str, QuantLinear]) -> dict[str, Tensor]:
+    """Under the names that `save_pretrained` gives them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    slots, tied = slots_of(model), getattr(model, "all_tied_weights_keys", None) or {}
+    state = {
+        key: slot.tensor.detach()
+        for key, slot in slots.items()
+        if slot.persistent and (not isinstance(slot.module, QuantLinear) or slot.name == "bias")
+        if not (tied.get(key) in slots and slots[tied[key]].tensor is slot.tensor)
+    }
+    for name, layer in layers.items():
+        state |= {dotted(name, leaf): tensor for leaf, tensor in _tensors(layer).items()}
+    return once_each({key: tensor.detach() for key, tensor in revert_weight_conversion(model, state).items()}).tensors
+
+
+def save_compressed(model: Any, path: Path) -> None:
+    if library_of(model) != "transformers":
+        kind = type(model).__name__
+        raise ValueError(f'model must be a transformers model for compressed-tensors, got {kind}: use format="onepass"')
+    if path.suffix == ".safetensors":
+        raise ValueError(f"path must be a folder for compressed-tensors, which needs a config.json too, got {path}")
+    modules = modules_of(model)
+    layers = {name: module for name, module in modules.items() if isinstance(module, QuantLinear)}
+    if not layers:
+        raise ValueError("model must have 8-bit layers for compressed-tensors, got none: call quantize_model first")
+    originals = modules_of(buffers.skeleton(model))
+    for name, layer in layers.items():
+        _check_layer(name, layer, originals.get(name))
+    schemes, state = {name: _scheme(layer) for name, layer in layers.items()}, _state(model, layers)
+    _warn_of_partly_converted(schemes, modules)
+
+    # transformers goes by the model's names, and vLLM by the file's, where each expert has linear layers.
+    left = [name for name, module in modules.items() if isinstance(module, Linear) and name not in layers]
+    matrices = [key for key, tensor in state.items() if key.endswith(".weight") and tensor.dim() == 2]
+    left += [key.removesuffix(".weight") for key in matrices if key + "_scale" not in state]
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], next(iter(layers.values())).weight.dtype
+    config.quantization_config = _quantization_config(schemes, list(dict.fromkeys(left)))
+    with staged_folder(path) as folder:
+        _write_shards(folder, state)
+        config.save_pretrained(folder)
+        if model.can_generate() and getattr(model, "generation_config", None) is not None:
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        written = {file.name for file in folder.iterdir()}
+    for file in path.iterdir():  # an earlier save's weights, which a loader might prefer
+        if _WEIGHT_FILES.fullmatch(file.name) and file.name not in written:
+            file.unlink()
