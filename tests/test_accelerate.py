@@ -2,10 +2,12 @@
 
 import copy
 import importlib.util
+import inspect
 import io
 import random
 import subprocess
 import sys
+import weakref
 from unittest.mock import MagicMock
 
 import pytest
@@ -167,7 +169,7 @@ def test_what_computes_something_else_is_left(name):
     module = Custom(OTHER[name])
     state = torch.get_rng_state()
     report = onepass.accelerate(module)
-    assert type(module) is Custom and not report.swapped and report.left[""] in str(report)
+    assert "forward" not in vars(module) and not report.swapped and report.left[""] in str(report)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -372,9 +374,8 @@ def test_identities_hooks_and_a_second_call():
     model(x)
     expected, fired[:] = fired[:], []
     first = onepass.accelerate(model)
-    swapped = list(map(type, model.modules()))
-    assert not fired and onepass.accelerate(model) == first and list(map(type, model.modules())) == swapped != classes
-    assert list(model.modules()) == modules and all(map(isinstance, modules, classes)) and repr(model) == text
+    assert not fired and onepass.accelerate(model) == first and list(map(type, model.modules())) == classes
+    assert list(model.modules()) == modules and repr(model) == text
     assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
     model(x)
     assert fired == expected
@@ -464,6 +465,18 @@ def test_compilers_take_the_model():
     assert_same(model, torch.fx.symbolic_trace(fast), x)
     assert "onepass" not in str(torch.export.export(fast, (x,)).graph)
     assert_near(torch.jit.script(fast)(x), model(x), 1e-6)
+
+
+def test_a_swapped_module_is_freed_at_once_and_a_replica_uses_its_own_weights():
+    model, x = nn.LayerNorm(N, device=DEVICE), randn(2, N)
+    onepass.accelerate(model)
+    assert list(inspect.signature(model.forward).parameters) == ["input"]
+    replica = model._replicate_for_data_parallel()  # as nn.DataParallel does
+    replica.weight, replica.bias = model.weight * 2, model.bias + 0
+    assert kernels(replica, x) == ["norm"] and torch.equal(replica(x), model(x) * 2)
+    alive = weakref.ref(model)
+    del model, replica
+    assert alive() is None
 
 
 def test_only_modules_are_taken():

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -220,3 +221,26 @@ def test_adapters_go_to_and_from_peft(tmp_path, options):
     assert (converted(ids).logits - wanted).norm() < 0.03 * (base(ids).logits - wanted).norm()
     lora.save(converted, tmp_path / "ours")
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path / "ours").eval()(ids).logits, wanted)
+
+
+def test_a_trained_head_that_is_not_saved_is_named(tmp_path):
+    model = Pair()
+    lora.add(model)
+    with warnings.catch_warnings(action="error"):
+        lora.save(model, tmp_path)
+    model.plain.requires_grad_()
+    with pytest.warns(UserWarning, match="plain.weight, plain.bias can be trained too"):
+        lora.save(model, tmp_path)
+
+
+def test_names_are_plain_though_blocks_are_compiled(tmp_path, x):
+    model = nn.Sequential(Pair())
+    plain, wrapped = copy.deepcopy(model), nn.Sequential(torch.compile(copy.deepcopy(model[0]), backend="eager"))
+    for parameter in lora.add(model):
+        nn.init.normal_(parameter)
+    wanted = model(x)
+    model[0] = torch.compile(model[0], backend="eager")
+    lora.save(model, tmp_path)
+    for each in plain, wrapped:
+        lora.load(each, tmp_path)
+    assert torch.equal(plain(x), wanted) and torch.equal(wrapped[0]._orig_mod(x), wanted)

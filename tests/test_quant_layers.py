@@ -108,7 +108,7 @@ def test_a_small_update_shows_whole_and_trains(dtype):
 )  # fmt: skip
 def test_a_large_product_adds_its_update_in_the_kernel(M, N, rank, dtype, wide):
     layer, x = QuantLinear(linear(768, N).to(wide), dtype), randn(M, 768).to(wide)
-    plain = layer._product(x, torch.float32).double()
+    plain = layer._gemm(x, torch.float32).double()
     adapter = layer.adapters["a"] = Adapter(randn(rank, 768) / 30, randn(N, rank) / rank, 2.0).to(wide)
     true = plain + (2 * x @ adapter.down.T).double() @ adapter.up.double().T
     fused = torch.cuda.get_device_capability() == (9, 0) and rank <= 64
@@ -154,3 +154,55 @@ def test_compiles_as_one_graph(training):
     torch.testing.assert_close(got, expected)
     if training:
         torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, expected)))
+
+
+@both
+def test_it_is_a_linear_layer_whose_codes_are_a_frozen_parameter(dtype):
+    layer = QuantLinear(linear(bias=False), dtype)
+    for each in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).to("meta"):
+        (codes,) = each.requires_grad_().parameters()
+        codes.requires_grad = True
+        assert isinstance(each, nn.Linear) and codes is each.codes and (codes.dtype, codes.shape) == (dtype, (48, 256))
+        assert not codes.requires_grad and not codes.is_floating_point()
+
+
+@both
+def test_the_weight_is_a_quantized_and_reads_as_its_values(dtype):
+    layer, x = QuantLinear(linear(), dtype), randn(3, 256)
+    weight, values = layer.weight, onepass.dequantize(layer.weight)
+    a = onepass.quantize(x, dtype, rotation=layer.rotation)
+    for each in weight, copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), weight.to("cpu").to(DEVICE):
+        assert isinstance(each, onepass.Quantized) and torch.equal(onepass.scaled_linear(a, each, layer.bias), layer(x))
+    assert torch.equal(F.linear(x, weight), F.linear(x, values)) and torch.equal(weight.double(), values.double())
+    assert torch.equal(torch.cat([weight.data, weight.T.T[:5]]), torch.cat([values, values[:5]]))
+    assert weight.chunk(2, 1)[1].tolist() == values[:, 128:].tolist()
+    scaled = torch.compile(lambda a, w: onepass.scaled_linear(a, w), fullgraph=True, backend="aot_eager")
+    assert torch.equal(scaled(a, weight), onepass.scaled_linear(a, weight))
+
+
+def add_to_data(layer, update):
+    layer.weight.data += update
+
+
+def add_to_halves(layer, update):
+    layer.weight.data[:24] = layer.weight[:24] + update[:24]
+    layer.weight.T[:, 24:].add_(update[24:].T)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        add_to_data,
+        add_to_halves,
+        lambda layer, update: setattr(layer, "weight", nn.Parameter(layer.weight + update)),
+        lambda layer, update: setattr(layer.weight, "data", layer.weight + update),
+        lambda layer, update: layer.load_state_dict({"weight": layer.weight + update, "bias": layer.bias}),
+    ],
+)
+def test_a_write_to_the_weight_is_quantised(write):
+    source, update = linear(), randn(48, 256) / 16
+    layer = QuantLinear(source, INT8)
+    write(layer, update)
+    assert error(onepass.dequantize(layer.weight), source.weight.double() + update) < ERROR[INT8]
+    with pytest.raises(ValueError, match=r"must be \(48, 256\) on .* got \(48, 128\)"):
+        layer.weight.data = randn(48, 128)

@@ -6,7 +6,6 @@ import importlib.util
 import pickle
 import subprocess
 import sys
-import warnings
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -20,8 +19,10 @@ from conftest import GPU
 from torch import nn
 
 import onepass
+from onepass.bench import models as benchmarks
 from onepass.models import convert
-from onepass.nn import QuantLinear
+from onepass.models.blocks import transformer
+from onepass.nn import QuantLinear, joined
 from onepass.nn.linear import Adapter, weight_of
 from onepass.rotary import rotary_into
 
@@ -546,11 +547,106 @@ def test_the_quality_example(tmp_path):
     assert abs(int8) < abs(fp8) < 10 and abs(int8) < 2
 
 
-def test_save_pretrained_warns_that_its_files_will_not_load(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    model = transformers.GPT2Model(transformers.GPT2Config(n_embd=16, n_head=1, n_layer=1, vocab_size=8))
+def tensors_of(model):
+    return [*model.parameters(), *model.buffers()]
+
+
+MOVES = {
+    "data": lambda ours, theirs: setattr(ours, "data", theirs.data),
+    "copied data": lambda ours, theirs: setattr(ours, "data", theirs.data.clone()),
+    "set_": lambda ours, theirs: ours.set_(theirs),
+    "swap_tensors": torch.utils.swap_tensors,
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("name", ["Llama", "Flux"])
+def test_weights_that_are_replaced_in_place_are_the_ones_used(name, move):
+    (model, args), (other, _) = converted(name), converted(name)
+    before, wanted = output(model, args), output(other, args)
+    for ours, theirs in zip(tensors_of(model), tensors_of(other), strict=True):
+        MOVES[move](ours, theirs)
+    assert torch.equal(output(model, args), wanted) and error(before, wanted) > 0.1
+
+
+def test_a_compiled_model_follows_replaced_weights_too():
+    (model, args), (other, _) = converted("Llama"), converted("Llama")
+    torch.compiler.reset()
+    compiled, wanted = torch.compile(model, fullgraph=True, backend="aot_eager"), output(other, args)
+    assert error(output(compiled, args), wanted) > 0.1
+    for ours, theirs in zip(tensors_of(model), tensors_of(other), strict=True):
+        ours.data = theirs.data.clone()
+    assert error(output(compiled, args), wanted) < 0.01
+
+
+@pytest.mark.parametrize("how", ["replaced", "deleted"])
+def test_joined_weights_are_let_go_with_their_parts(how):
+    gc.collect()
+    before, (model, args) = set(joined._WHOLES), converted("Llama")
+    memory = [weakref.ref(whole.codes.untyped_storage()) for key, whole in joined._WHOLES.items() if key not in before]
+    output(model, args)
+    assert len(memory) == 2 and all(each() is not None for each in memory)
+    for tensor in tensors_of(model) if how == "replaced" else ():
+        tensor.data = tensor.data.clone()
+    model = model if how == "replaced" else None
+    assert all(each() is None for each in memory)
+
+
+@pytest.mark.gpu
+def test_a_block_moved_by_its_data_frees_the_gpu_and_comes_back():
+    converted("Llama")[0](torch.ones(2, 7, dtype=torch.long, device="cuda"))  # so that workspaces exist
+    gc.collect()
+    start = torch.cuda.memory_allocated()
+    model, args = converted("Llama", hidden_size=1024, intermediate_size=4096)
+    wanted, held = output(model, args).cpu(), torch.cuda.memory_allocated() - start
+    for tensor in tensors_of(model):
+        tensor.data = tensor.data.cpu()
+    assert torch.cuda.memory_allocated() - start < 0.01 * held
+    for tensor in tensors_of(model):
+        tensor.data = tensor.data.cuda()
+    assert torch.equal(output(model, args).cpu(), wanted)
+
+
+def test_modules_keep_their_exact_classes():
+    model, _ = built("Flux")
+    classes = {name: type(module) for name, module in model.named_modules() if type(module) is not nn.Linear}
     onepass.quantize_model(model, INT8, min_features=16)
-    with warnings.catch_warnings(action="error"):
-        model.state_dict()
-    with pytest.warns(UserWarning, match="use onepass.save_quantized"):
-        model.save_pretrained(tmp_path)
+    assert blocks_of(model) and all(type(model.get_submodule(name)) is cls for name, cls in classes.items())
+
+
+def test_a_fault_in_a_plan_is_raised(monkeypatch):
+    monkeypatch.delattr(transformer, "is_tokens")
+    with pytest.raises(NameError, match="is_tokens"):
+        converted("Llama")
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])
+def test_the_report_names_experts_and_gives_the_share(name):
+    sizes = {"num_local_experts": 4} if name == "Mixtral" else {"num_experts": 4, "moe_intermediate_size": 32}
+    model, _ = built(name, num_experts_per_tok=2, **sizes)
+    attention = sum(p.numel() for p in model.model.layers[0].self_attn.parameters() if p.dim() == 2)
+    share, report = attention / model.num_parameters(), onepass.quantize_model(model, INT8, min_features=16)
+    assert "experts" in report.left["model.layers.0.mlp.experts"] and "not fused" in report.left["model.layers.0"]
+    assert report.share == pytest.approx(share) and f"Converted {share:.1%}" in str(report)
+
+
+def test_the_report_names_blocks_of_unknown_kinds():
+    library = pytest.importorskip("transformers")
+    wan = pytest.importorskip("diffusers.models.transformers.transformer_wan").WanTransformerBlock(32, 64, 2)
+    t5 = library.T5EncoderModel(library.T5Config(vocab_size=50, d_model=64, d_kv=16, d_ff=64, num_layers=1))
+    left = onepass.quantize_model(nn.ModuleDict({"wan": nn.ModuleList([wan]), "t5": t5}), INT8, min_features=16).left
+    assert [name for name, reason in left.items() if "not fused" in reason] == ["wan.0", "t5.encoder.block.0"]
+
+
+def test_the_benchmark_refuses_blocks_that_do_nothing(monkeypatch):
+    pytest.importorskip("diffusers")
+
+    def emptied(model, dtype):
+        for block in model:
+            block.forward = lambda image, text, *_: (text, image)
+
+    with onepass.backend("reference"):
+        race = benchmarks.race(benchmarks._flux, FP8, torch.device("cpu"), False)
+        assert race.error() < race.tolerance
+        monkeypatch.setattr(onepass, "quantize_model", emptied)
+        assert benchmarks.race(benchmarks._flux, FP8, torch.device("cpu"), False).error() > race.tolerance

@@ -4,6 +4,7 @@ A model can hold several under different names, and their updates add. An error 
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from onepass.models import adapters
 from onepass.models.names import unwrapped
 from onepass.nn.linear import Adapter, QuantLinear
 from onepass.runtime import checks
+from onepass.runtime.compat.modules import plain_name
 from onepass.runtime.layout import compute_type
 
 __all__ = ["add", "load", "remove", "save", "set_strength"]
@@ -82,9 +84,13 @@ def load(
 
 
 def add(
-    model: Module, targets: str | Sequence[str] | None = None, *, rank: int = 8, alpha: float | None = None,
+    model: Module,
+    targets: str | Sequence[str] | None = None,
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
     name: str = "default",
-) -> list[Parameter]:  # fmt: skip
+) -> list[Parameter]:
     """Add a trainable adapter that changes nothing yet, freeze the model's own parameters, and give the adapter's.
 
     `targets` are the ends of linear layers' names, such as "q_proj"; by default, every `QuantLinear`. The update is
@@ -127,4 +133,15 @@ def save(model: Module, folder: PathLike, *, name: str = "default") -> None:
     held = {path: adapters.held_by(layer)[name] for path, layer in _holders(model, name).items()}
     if "" in held:
         raise ValueError("model must hold the adapted layer under a name, got the layer itself")
-    peft.save(unwrapped(model), held, Path(folder))
+    peft.save(unwrapped(model), {plain_name(path): adapter for path, adapter in held.items()}, Path(folder))
+    if any(adapter.up.requires_grad for adapter in held.values()) and (lost := _also_trained(unwrapped(model))):
+        warnings.warn(
+            f"lora.save writes the adapter alone, but {', '.join(lost[:8])}{' and more' * (len(lost) > 8)} can be"
+            " trained too: save those with torch.save, or train with PEFT's modules_to_save",
+            stacklevel=2,
+        )
+
+
+def _also_trained(model: Module) -> list[str]:
+    own = {id(each) for module in model.modules() if isinstance(module, Adapter) for each in module.parameters()}
+    return [plain_name(name) for name, each in model.named_parameters() if each.requires_grad and id(each) not in own]

@@ -6,18 +6,25 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import onepass
 from onepass.bench.case import Case, Race, Timed, installed, name_of, relative_error
+from onepass.quant.formats import format_of
 
-Built = tuple[nn.Module, Callable[[Any], Timed]]  # a model, and what readies a forward of it or of a converted copy
+
+class Built(NamedTuple):
+    model: nn.Module
+    ready: Callable[[Any], Timed]  # makes a forward of the model, or of a converted copy
+    bypassed: Timed  # what that would give if no block did anything
+
+
 _BLOCKS = ("ViTLayer", "FluxTransformerBlock", "FluxSingleTransformerBlock", "LlamaDecoderLayer")
 _CONTEXT = 1024  # tokens that a decoded one attends to
-# Against bfloat16. Random weights pass on the rounding of every layer, and a wrong result is off by 1 or so.
+# Of what the blocks add, against bfloat16. Random weights pass on every rounding; a wrong result is off by 1.
 _TOLERANCES = {torch.float8_e4m3fn: 0.5, torch.int8: 0.2}
 
 
@@ -39,9 +46,13 @@ def _vit(full: bool) -> Built:
     library = importlib.import_module("transformers")
     width, heads, layers, batch, side = (1280, 16, 8, 64, 224) if full else (256, 4, 1, 2, 28)
     config = library.ViTConfig(
-        hidden_size=width, intermediate_size=4 * width, num_attention_heads=heads, num_hidden_layers=layers,
-        image_size=side, patch_size=14,
-    )  # fmt: skip
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=heads,
+        num_hidden_layers=layers,
+        image_size=side,
+        patch_size=14,
+    )
     pixels = _randn(batch, 3, side, side)
 
     def forward(model: Any) -> Tensor:
@@ -51,7 +62,8 @@ def _vit(full: bool) -> Built:
             x = layer(x, None)
         return model.layernorm(x)
 
-    return _made(partial(library.ViTModel, config, add_pooling_layer=False)), lambda model: partial(forward, model)
+    vit: Any = _made(partial(library.ViTModel, config, add_pooling_layer=False))
+    return Built(vit, lambda model: partial(forward, model), lambda: vit.layernorm(vit.embeddings(pixels)))
 
 
 def _flux(full: bool) -> Built:
@@ -69,16 +81,21 @@ def _flux(full: bool) -> Built:
             words, patches = block(patches, words, time, positions)
         return patches
 
-    return blocks, lambda model: partial(forward, model)
+    return Built(blocks, lambda model: partial(forward, model), partial(forward, []))
 
 
 def _llama_model(full: bool) -> Any:
     library = importlib.import_module("transformers")
     heads, hidden, layers = (32, 14336, 4) if full else (4, 512, 1)
     config = library.LlamaConfig(
-        hidden_size=heads * 128, intermediate_size=hidden, num_attention_heads=heads, num_key_value_heads=heads // 4,
-        num_hidden_layers=layers, vocab_size=16, max_position_embeddings=8192,
-    )  # fmt: skip
+        hidden_size=heads * 128,
+        intermediate_size=hidden,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        num_hidden_layers=layers,
+        vocab_size=16,
+        max_position_embeddings=8192,
+    )
     return _made(partial(library.LlamaModel, config))
 
 
@@ -93,7 +110,8 @@ def _layers(model: Any, x: Tensor, positions: Tensor, options: list[dict[str, An
 def _llama(full: bool) -> Built:
     model, tokens = _llama_model(full), 4096 if full else 16
     x, positions = _randn(1, tokens, model.config.hidden_size), torch.arange(tokens)[None]
-    return model, lambda model: partial(_layers, model, x, positions, [{}] * len(model.layers))
+    options: list[dict[str, Any]] = [{}] * len(model.layers)
+    return Built(model, lambda model: partial(_layers, model, x, positions, options), partial(model.norm, x))
 
 
 class _FilledCache:
@@ -112,7 +130,7 @@ def decode(full: bool) -> Built:
     name = "cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values"
     caches = [{name: _FilledCache(model.config.num_key_value_heads, context)} for _ in model.layers]
     x, position = _randn(1, 1, model.config.hidden_size), torch.tensor([[context - 1]])
-    return model, lambda model: partial(_layers, model, x, position, caches)
+    return Built(model, lambda model: partial(_layers, model, x, position, caches), partial(model.norm, x))
 
 
 def _compiled(model: nn.Module) -> nn.Module:
@@ -125,7 +143,7 @@ def _compiled(model: nn.Module) -> nn.Module:
 
 def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.device, compiling: bool) -> Race:
     with device:
-        model, ready = build(device.type == "cuda")
+        model, ready, bypassed = build(device.type == "cuda")
     ours = deepcopy(model)
     onepass.quantize_model(ours, dtype)
 
@@ -148,9 +166,14 @@ def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.devic
         peers["compiled bf16"] = lambda: timed(_compiled(deepcopy(model)))
         peers["compiled torchao"] = torchao
         peers["onepass compiled"] = lambda: timed(_compiled(deepcopy(ours)))
-    return Race(
-        timed(ours), lambda: relative_error([timed(ours)()], [timed(model)().double()]), _TOLERANCES[dtype], peers
-    )
+
+    @torch.no_grad()
+    def error() -> float:
+        """A residual stream is mostly its input, which would hide blocks that do nothing."""
+        base = bypassed().double()
+        return relative_error([timed(ours)() - base], [timed(model)() - base])
+
+    return Race(timed(ours), error, _TOLERANCES[dtype], peers)
 
 
 _MODELS = [
@@ -167,5 +190,5 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for title, library, build in _MODELS:
         for dtype in _TOLERANCES if find_spec(library) else ():
             shape = f"{title if gpu else 'a tiny ' + build.__name__.lstrip('_')}, {name_of(dtype)}"
-            compiling = gpu and not quick and dtype != torch.int8
+            compiling = gpu and not quick and not format_of(dtype).integer
             yield Case("quantize_model", shape, partial(race, build, dtype, device, compiling))

@@ -17,6 +17,7 @@ from onepass.checkpoints.layers import CODE_KINDS
 from onepass.checkpoints.patterns import Patterns
 from onepass.models.adapters import adaptable, weight_like
 from onepass.nn.linear import Adapter
+from onepass.runtime.compat.modules import plain_name
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 # Settings that are read here, or that do not change what a saved adapter computes. Any other must be off.
@@ -78,7 +79,7 @@ def _unchanged(files: Files, key: str, layer: Any, leaf: str) -> bool:
 
 def read(model: Module, folder: Path) -> dict[Module, Adapter]:
     """For each layer that the folder adapts, its adapter: on the CPU, and in the file's dtype."""
-    path, layers, found = folder / CONFIG, adaptable(model), {}
+    path, layers, found = folder / CONFIG, {plain_name(name): layer for name, layer in adaptable(model).items()}, {}
     config, files = _config(path), Files(folder / WEIGHTS)
     ranks, alphas = _Setting(path, config, "r", "rank_pattern"), _Setting(path, config, "lora_alpha", "alpha_pattern")
     for key in files.keys:
@@ -114,13 +115,16 @@ def save(model: Module, adapters: dict[str, Adapter], folder: Path) -> None:
     alpha, alpha_pattern = _usual({name: adapter.scaling * len(adapter.down) for name, adapter in adapters.items()})
     # A listed name also takes every module whose name ends with it.
     ends = tuple("." + name for name in adapters)
-    loose = any(name.endswith(ends) for name, _ in model.named_modules() if name not in adapters)
+    loose = any(name.endswith(ends) for name in {plain_name(name) for name, _ in model.named_modules()} - set(adapters))
     config = {
-        "peft_type": "LORA", "r": rank, "lora_alpha": alpha,
-        "rank_pattern": rank_pattern, "alpha_pattern": alpha_pattern,
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": rank_pattern,
+        "alpha_pattern": alpha_pattern,
         "target_modules": "|".join(map(re.escape, adapters)) if loose else list(adapters),
         "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
-    }  # fmt: skip
+    }
     tensors = {
         f"{PREFIX}{name}.lora_{half}.weight": matrix.detach().contiguous()
         for name, adapter in adapters.items()

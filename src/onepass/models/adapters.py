@@ -19,7 +19,7 @@ def adaptable(model: Module) -> dict[str, Any]:
 
 def weight_like(layer: Any) -> Any:
     """Has the (N, K) shape, the device and the dtype that the layer works in."""
-    return layer.weight if isinstance(layer, QuantLinear) else weight_of(layer)
+    return layer._quantized() if isinstance(layer, QuantLinear) else weight_of(layer)
 
 
 def held_by(layer: Any) -> Any:

@@ -10,12 +10,12 @@ from torch import nn
 from onepass.models import blocks
 from onepass.models.blocks.choice import Choice
 from onepass.models.blocks.patches import swap_patches
-from onepass.models.names import checked_model, dotted
-from onepass.models.report import Report, described
+from onepass.models.names import ancestry, checked_model, dotted
+from onepass.models.report import Report, converted_share, described
 from onepass.models.swap import accelerate
 from onepass.models.trace import Unknown
 from onepass.nn.linear import QuantLinear
-from onepass.quant.formats import CODE_TYPES
+from onepass.quant.formats import CODE_TYPES, format_of
 from onepass.runtime import checks
 
 
@@ -25,6 +25,33 @@ def _without_fast_path(module: Any) -> None:
         module.activation_relu_or_gelu = 0
     elif isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False
+
+
+def _unknown_blocks(model: nn.Module, report: Report) -> list[str]:
+    """The outermost members of module lists that hold several 8-bit layers, and no block that `report` names."""
+    named = {name for name in report.swapped | report.left if not isinstance(model.get_submodule(name), QuantLinear)}
+    holders = {above for name in named for above in ancestry(name)}
+    found: dict[str, None] = {}
+    for path, module in model.named_modules():
+        for child, block in module.named_children() if isinstance(module, (nn.ModuleList, nn.Sequential)) else ():
+            name, layers = dotted(path, child), sum(isinstance(inner, QuantLinear) for inner in block.modules())
+            if (
+                layers > 1
+                and name not in holders
+                and not any(each in found or each in named for each in ancestry(name))
+            ):
+                found[name] = None
+    return list(found)
+
+
+def _stacked_experts(model: nn.Module) -> list[str]:
+    """Modules with a stack of matrices as one parameter. A convolution's kernel, or a table of positions, is none."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if not hasattr(module, "kernel_size")
+        and any(each.dim() == 3 and len(each) > 1 and min(each.shape[1:]) >= 16 for each in module.parameters(False))
+    ]
 
 
 def fuse_blocks(model: nn.Module) -> Report:
@@ -44,6 +71,9 @@ def fuse_blocks(model: nn.Module) -> Report:
                     skipped |= {name, *(dotted(name, m.path) for m in plan.members.values() if m.cls)}
             except Unknown as reason:
                 report.left[name] = f"not fused: {reason}"
+    report.left |= dict.fromkeys(_unknown_blocks(model, report), "not fused: it is not of a known kind")
+    report.left |= {name: "its experts are not linear layers, and stay in floats" for name in _stacked_experts(model)}
+    report.share = converted_share(model)
     rest = accelerate(model)  # within fused blocks too, for the calls that they leave to their own forward
     report._classes = rest._classes
     for ours, theirs in (report.swapped, rest.swapped), (report.left, rest.left):
@@ -72,7 +102,7 @@ def quantize_model(
     checked_model(model)
     checks.dtype("dtype", dtype, CODE_TYPES)
     choice = Choice(model, skip, checks.count("min_features", min_features))
-    plain = _after_activations(model) if dtype == torch.int8 else set()
+    plain = _after_activations(model) if format_of(dtype).integer else set()
     for names in choice.chosen:  # by name, so that nothing here keeps a replaced layer alive
         layer = model.get_submodule(names[0])
         layer = QuantLinear(layer, dtype, rotation=None if id(layer) in plain else "auto")

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as hooks
 
 from onepass.models import calls
 from onepass.models.formulas import Activation, Norm, recognise
 from onepass.models.trace import Node, Trace, Unknown
+from onepass.nn.swapping import is_observed
+from onepass.runtime.compat import modules
 
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu"}
 _COMPOSED: dict[str, Callable[..., Tensor]] = {
@@ -25,12 +26,8 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
 
 def _watched(child: Module) -> bool:
     """Whether anything but its class's forward would run if `child` were called."""
-    return bool(
-        child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks
-        or hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks or hooks._global_backward_pre_hooks
-        or "forward" in child.__dict__
-    )  # fmt: skip
+    everywhere = modules.has_global_forward_hooks() or modules.has_global_backward_hooks()
+    return everywhere or is_observed(child) or modules.has_backward_hooks(child)
 
 
 def _activation_name(node: Node) -> str:
@@ -86,7 +83,7 @@ class Fusion:
         if node.op != "child" or node.kwargs:
             return None
         child = getattr(self._trace.module, node.target)
-        if type(child).__call__ is not Module.__call__ or child._modules:
+        if type(child).__call__ is not Module.__call__ or modules.children(child):
             return None
         try:
             trace = Trace(child, (torch.empty(0, dtype=dtype, device=self._device),), {})
@@ -174,7 +171,7 @@ class Fusion:
         rest, skipped = [None] * len(steps) + constants, self.skipped
 
         def run(module: Module, values: tuple[Any, ...]) -> Any:
-            children: Any = module._modules
+            children = modules.children(module)
             for name in skipped:
                 if _watched(children[name]):
                     return None

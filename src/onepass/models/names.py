@@ -4,6 +4,8 @@ from typing import Any
 
 from torch.nn import Module
 
+from onepass.runtime.compat.modules import uncompiled
+
 
 def checked_model(model: Any) -> Module:
     if not isinstance(model, Module):
@@ -13,7 +15,7 @@ def checked_model(model: Any) -> Module:
 
 def unwrapped(model: Any) -> Module:
     """Names are those of the model itself, and not of `torch.compile`'s wrapper."""
-    return getattr(checked_model(model), "_orig_mod", model)
+    return uncompiled(checked_model(model))
 
 
 def dotted(*parts: str) -> str:

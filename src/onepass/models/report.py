@@ -3,11 +3,21 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from torch.nn import Module
+
 from onepass.nn.linear import QuantLinear
 
 
 def described(layer: QuantLinear) -> str:
-    return layer.weight.format.label + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
+    return layer._format().label + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
+
+
+def converted_share(model: Module) -> float:
+    layers = [module for module in model.modules() if isinstance(module, QuantLinear)]
+    codes = {id(layer.codes) for layer in layers}
+    converted = sum(layer.in_features * layer.out_features * layer._dtype.itemsize for layer in layers)
+    rest = sum(each.numel() * each.element_size() for each in model.parameters() if id(each) not in codes)
+    return converted / max(converted + rest, 1)
 
 
 @dataclass(repr=False)
@@ -17,11 +27,13 @@ class Report:
     swapped: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     _classes: dict[str, str] = field(default_factory=dict)
+    share: float | None = None  # of the model's bytes, as they were in floats, that 8-bit layers now hold
 
     def _update(self, later: "Report") -> None:
         self.swapped |= later.swapped
         self.left |= later.left
         self._classes |= later._classes
+        self.share = later.share
 
     def __repr__(self) -> str:
         lines = []
@@ -32,4 +44,6 @@ class Report:
                 groups[self._classes[name], outcome].append(name or "the model itself")
             for (kind, outcome), names in groups.items():
                 lines.append(f"  {len(names)} x {kind} ({names[0]}{', ...' if names[1:] else ''}): {outcome}")
+        if self.share is not None:
+            lines.append(f"Converted {self.share:.1%} of the bytes of the model's parameters")
         return "\n".join(lines)

@@ -2,19 +2,20 @@
 
 import inspect
 import re
-from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from onepass.models import calls
 from onepass.models.formulas import recognise
 from onepass.models.fusion import Fusion
 from onepass.models.names import checked_model
 from onepass.models.report import Report
-from onepass.models.swapped import swapped_class
-from onepass.models.trace import Trace, Unknown, is_swapped, original_forward
+from onepass.models.swapped import planner
+from onepass.models.trace import Trace, Unknown, original_forward
+from onepass.nn.swapping import is_swapped, swap
+from onepass.runtime.compat.modules import children
 
 # Names decide only which of the modules that were left are worth a line in the report.
 _NOTABLE = re.compile(r"Norm|GLU|Glu|[EeIi]LU|Gelu|Activation|Swish|Mish")
@@ -36,7 +37,7 @@ def _traced(module: nn.Module) -> Trace:
     try:
         return Trace(module, args, {}, dtype=torch.float32)
     except Unknown:
-        if not (optional and module._modules):
+        if not (optional and children(module)):
             raise
         return Trace(module, args, optional, dtype=torch.float32)
 
@@ -52,13 +53,8 @@ def _swap(module: nn.Module) -> tuple[str, list[str]]:
         outcome, skipped = ", ".join(dict.fromkeys(fusion.names)), fusion.skipped
     elif (outcome := recognise(trace).name) == "silu":
         raise Unknown("SiLU has a kernel only where it gates a product")
-    cls: Any = type(module)
     if not is_swapped(module):
-        reads = tuple(trace.reads)
-        if is_parametrized(module):  # PyTorch edits that class, and takes its base for the module's own
-            module.__class__ = type(cls.__name__, (swapped_class(cls.__base__, reads),), dict(vars(cls)))
-        else:
-            module.__class__ = swapped_class(cls, reads)
+        swap(module, planner(type_before_parametrizations(module), tuple(trace.reads)))
     return outcome, skipped
 
 

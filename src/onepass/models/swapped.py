@@ -1,20 +1,20 @@
-"""The class that a swapped module gets: a subclass of its own, with the same name and another forward."""
+"""The forward of a module that `accelerate` swapped: a plan for each kind of call, made from a trace of its own."""
 
-import copy
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._python_dispatch import _disable_current_modes
 
 from onepass.models import calls
 from onepass.models.formulas import Activation, recognise
 from onepass.models.fusion import Fusion
 from onepass.models.trace import PLAIN, Trace, Unknown, is_setting
+from onepass.nn.swapping import swap
+from onepass.runtime.compat.modules import is_tracing, without_dispatch_modes
 
 # Takes the module, and its arguments followed by the attributes that it reads. None leaves the call to the original.
 Plan = Callable[[Module, tuple[Any, ...]], Any]
@@ -49,61 +49,62 @@ def _plan(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], known: 
     return lambda _, v: calls.norm(form, v[at], v[weight] if weight else None, v[bias] if bias else None)
 
 
-@cache
-def swapped_class(base: Any, reads: tuple[str, ...]) -> Any:
+_compiling, _autocast = torch.compiler.is_compiling, torch.is_autocast_enabled
+
+
+class Planner:
     """Plans are kept by all that a trace depends on, so a later cast, or a new `eps`, only makes another."""
-    plans: dict[tuple[Any, ...], Plan] = {}
-    paths = ("__class__", "training", *(path for path in reads if path != "training"))  # at least two, for a tuple
-    read = attrgetter(*paths)
-    compiling, tracing, autocast = torch.compiler.is_compiling, torch._C._is_tracing, torch.is_autocast_enabled
 
-    def learn(module: Module, args: Any, kwargs: Any, values: tuple[Any, ...], key: tuple[Any, ...]) -> Plan:
-        if not all((type(value) in PLAIN and not value.is_nested) or is_setting(value) for value in values):
-            return _original
-        if len(plans) >= _CAPACITY:
-            plans.clear()
-        try:
-            with _disable_current_modes():  # selective checkpointing expects the same ops from every call
-                plan = _plan(module, args, kwargs, dict(zip(paths, values[-len(paths) :], strict=True)))
-        except Unknown:
-            plan = _original
-        return plans.setdefault(key, plan)
+    def __init__(self, cls: type, reads: tuple[str, ...]) -> None:
+        self._cls, self._reads = cls, reads
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._paths = ("__class__", "training", *(path for path in reads if path != "training"))  # two make a tuple
+        self._read = attrgetter(*self._paths)
 
-    @wraps(base.forward)
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return planner, (self._cls, self._reads)
+
+    def __call__(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A compiler fuses the original with its neighbours, and an exported program should need no kernels of ours.
-        if compiling() or tracing():
-            return base.forward(self, *args, **kwargs)
+        if _compiling() or is_tracing():
+            return None
         try:
-            given, held = (*args, *kwargs.values()) if kwargs else args, read(self)
-            values = given + held
+            given, held = (*args, *kwargs.values()) if kwargs else args, self._read(module)
             kinds: list[Any] = []
             for value in given:
                 kinds.append((value.dtype, value.device) if type(value) in PLAIN else value)
             for value in held:  # a trace sees the shapes of attributes, and not those of arguments
                 kinds.append((value.dtype, value.device, value.shape) if type(value) in PLAIN else value)
-            key = base.forward, autocast("cpu"), autocast("cuda"), *kinds, *kwargs
-            plan = plans.get(key)
+            key = type(module).forward, _autocast("cpu"), _autocast("cuda"), *kinds, *kwargs
+            plan = self._plans.get(key)
         except (AttributeError, RuntimeError, TypeError):  # an attribute is gone or nested, or a value has no hash
-            return base.forward(self, *args, **kwargs)
-        result = (plan or learn(self, args, kwargs, values, key))(self, values)
-        return base.forward(self, *args, **kwargs) if result is None else result
+            return None
+        return (plan or self._learn(module, args, kwargs, held, key))(module, given + held)
 
-    def reduce(self: Module, protocol: int) -> Any:
-        return blank, (base, reads), self.__getstate__()
+    def _learn(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], held: tuple[Any, ...], key: tuple[Any, ...]
+    ) -> Plan:
+        values = *args, *kwargs.values(), *held
+        if not all((type(value) in PLAIN and not value.is_nested) or is_setting(value) for value in values):
+            return _original
+        if len(self._plans) >= _CAPACITY:
+            self._plans.clear()
+        try:
+            with without_dispatch_modes():  # selective checkpointing expects the same ops from every call
+                plan = _plan(module, args, kwargs, dict(zip(self._paths, held, strict=True)))
+        except Unknown:
+            plan = _original
+        return self._plans.setdefault(key, plan)
 
-    def scriptable(self: Module) -> Module:
-        twin = copy.copy(self)
-        twin.__class__ = base
-        return twin
 
-    forward.unswapped = base  # type: ignore[attr-defined]
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, "__doc__": base.__doc__}
-    if not hasattr(base, "__prepare_scriptable__"):
-        members["__prepare_scriptable__"] = scriptable
-    return type(base)(base.__name__, (base,), members)
+@cache
+def planner(cls: type, reads: tuple[str, ...]) -> Planner:
+    """One for all the modules of a class that read the same attributes. Pickles name this function."""
+    return Planner(cls, reads)
 
 
 def blank(base: Any, reads: tuple[str, ...]) -> Module:
-    """Pickles name this function, since a swapped class has no name of its own to be found by."""
-    return object.__new__(swapped_class(base, reads))
+    """Pickles of release 0.1.0 make a swapped module with this, and then give it its state."""
+    module = object.__new__(base)
+    swap(module, planner(base, reads))
+    return module

@@ -17,7 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
+
+from onepass.nn.swapping import has_foreign_forward
+from onepass.nn.swapping import is_swapped as is_swapped
+from onepass.runtime.compat.modules import children, without_dispatch_modes
 
 PLAIN = (Tensor, torch.nn.Parameter)
 CASTS = {"to", "float", "type", "type_as"}
@@ -50,18 +53,10 @@ def is_setting(value: Any) -> bool:
     return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
 
 
-def is_swapped(module: Module) -> bool:
-    return hasattr(type(module).forward, "unswapped")
-
-
-def original_class(module: Module) -> Any:
-    return getattr(type(module).forward, "unswapped", type(module))
-
-
 def original_forward(module: Module) -> Any:
-    if "forward" in vars(module):
+    if has_foreign_forward(module):
         raise Unknown("its forward was replaced on the instance")
-    return original_class(module).forward
+    return type(module).forward
 
 
 @cache
@@ -91,9 +86,13 @@ class Trace(TorchFunctionMode):
     """
 
     def __init__(
-        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], known: Mapping[str, Any] | None = None,
+        self,
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        known: Mapping[str, Any] | None = None,
         dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.module, self._known, self._dtype = module, known or {}, dtype
         self.nodes: list[Node] = []
         self.reads: dict[str, Any] = {}
@@ -101,7 +100,7 @@ class Trace(TorchFunctionMode):
         self._inside = False
         forward = original_forward(module)
         _vet(forward)
-        with _disable_current_modes(), torch.enable_grad():
+        with without_dispatch_modes(), torch.enable_grad():
             given = [
                 self._sample(Node("input", i), value, (0, 1)) if isinstance(value, Tensor) else value
                 for i, value in enumerate((*args, *kwargs.values()))
@@ -158,7 +157,7 @@ class Trace(TorchFunctionMode):
         try:
             if name in self._known:
                 value = self._known[name]
-            elif name in module._modules.get("parametrizations", ()):  # type: ignore[operator]
+            elif name in children(module).get("parametrizations", ()):
                 value = next(module.parametrizations[name].parameters())  # type: ignore[index, union-attr]
             elif isinstance(inspect.getattr_static(type(module), name, None), property):
                 raise Unknown(f"its forward reads the property {name}")

@@ -1,44 +1,42 @@
 """The 8-bit linear layer, and the low-rank adapters that ride on it."""
 
-import traceback
-import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module, ModuleDict, Parameter
 
-from onepass.gemm.dynamic import dynamic_linear, input_codes
+from onepass.gemm.dynamic import dynamic_linear
 from onepass.gemm.ops import scaled_linear, with_low_rank
+from onepass.nn.weight import LayerWeight, frozen, requantize
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.quant.constants import STRIP_PER, Per, group_of
-from onepass.quant.formats import CODE_TYPES
+from onepass.quant.formats import CODE_TYPES, Format, format_of
 from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
+from onepass.runtime.compat import modules
+from onepass.runtime.compat.modules import member
 from onepass.runtime.operator import wants_grad
 
+Input = Tensor | Quantized
+InputScaling = str | float | Tensor | None
+_SAME_SIZE = {1: torch.int8, 4: torch.int32}
 
-def is_linear(layer: Any) -> bool:
-    """An `nn.Linear` or transformers' `Conv1D`. The weight is not read, as that would run a parametrization."""
-    return isinstance(layer, torch.nn.Linear) or (type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"))
+
+def is_linear(layer: object) -> bool:
+    """An `nn.Linear` or transformers' `Conv1D` in floats. Reading the weight would run a parametrization."""
+    if isinstance(layer, torch.nn.Linear):
+        return not isinstance(layer, QuantLinear)
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
 def weight_of(layer: Any) -> Tensor | None:
-    """The (N, K) weight of a linear layer. A `Conv1D` stores it transposed."""
+    """The (N, K) weight of a linear layer in floats. A `Conv1D` stores it transposed."""
     if not is_linear(layer):
         return None
     return layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-
-
-def member(module: Module, name: str) -> Any:
-    """`getattr`, five times as quick for what a module has registered. A small call makes many such look-ups."""
-    if name in module._buffers:
-        return module._buffers[name]
-    if name in module._parameters:
-        return module._parameters[name]
-    return module._modules[name] if name in module._modules else getattr(module, name)
 
 
 def usual_rotation(K: int) -> int | None:
@@ -46,17 +44,17 @@ def usual_rotation(K: int) -> int | None:
     return next((size for size in (64, 16, 4) if K % size == 0), None)
 
 
-def _check(input: Any, codes: Tensor, rotation: int | None) -> None:
+def _check(input: Input, weight: Quantized) -> None:
     if not isinstance(input, Quantized):
         checks.tensor("input", input)
-    elif (input.codes.dtype == torch.int8) != (codes.dtype == torch.int8):
-        wanted = "INT8" if codes.dtype == torch.int8 else "FP8"
-        raise checks.DtypeError(f"input must have {wanted} codes, as the layer has, got {input.codes.dtype}")
-    elif input.rotation != rotation:
-        raise ValueError(f"input must have the rotation of the layer, {rotation}, got {input.rotation}")
-    if input.shape[-1:] != codes.shape[-1:]:
-        raise checks.ShapeError(f"input must have shape (..., {codes.shape[-1]}), got {tuple(input.shape)}")
-    checks.same_device("input", input, "the layer", codes)
+    elif input.format.family != weight.format.family:
+        wanted, got = weight.format.family, input.format.storage
+        raise checks.DtypeError(f"input must have {wanted} codes, as the layer has, got {got}")
+    elif input.rotation != weight.rotation:
+        raise ValueError(f"input must have the rotation of the layer, {weight.rotation}, got {input.rotation}")
+    if input.shape[-1:] != weight.shape[-1:]:
+        raise checks.ShapeError(f"input must have shape (..., {weight.shape[-1]}), got {tuple(input.shape)}")
+    checks.same_device("input", input.codes if isinstance(input, Quantized) else input, "the layer", weight.codes)
 
 
 class Adapter(Module):
@@ -67,26 +65,37 @@ class Adapter(Module):
         self.down, self.up, self.scaling, self.strength = Parameter(down), Parameter(up), scaling, strength
 
 
+class LowRank(NamedTuple):
+    """An update of `low @ up.T` to a layer's result."""
+
+    low: Tensor
+    up: Tensor
+
+
 class _StraightThrough(torch.autograd.Function):
-    """The gradient is that of the product with the dequantised weight, as if the input were not rounded."""
+    """The gradient is that of the GEMM with the dequantised weight, as if the input were not rounded."""
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, bias: Any, low: Any, up: Any, codes: Tensor, scale: Tensor, layer: Any
+        ctx: Any, input: Tensor, bias: Tensor | None, low: Tensor | None, up: Tensor | None, layer: "QuantLinear"
     ) -> Tensor:
-        ctx.save_for_backward(low, up, codes, scale)
-        ctx.settings = group_of(layer.per), layer.rotation or 1
-        return layer._adapted(input, low, up)
+        ctx.save_for_backward(low, up, member(layer, "codes"), member(layer, "scale"))
+        ctx.per, ctx.rotation = layer.per, layer.rotation
+        return layer._with_update(input, None if low is None or up is None else LowRank(low, up))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (low, up, *weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
-        d_input = grad @ _dequantize(*weight, grad.dtype, *ctx.settings) if needs[0] else None
-        d_low, d_up = grad @ up if needs[2] else None, rows.T @ low.reshape(-1, low.shape[-1]) if needs[3] else None
-        return d_input, rows.sum(0) if needs[1] else None, d_low, d_up, None, None, None
+        low, up, codes, scale = ctx.saved_tensors
+        of_input, of_bias, of_low, of_up, _ = ctx.needs_input_grad
+        rows, d_input = grad.reshape(-1, grad.shape[-1]), None
+        if of_input:  # by the operator, as Dynamo forbids a backward to make `dequantize`'s checks
+            d_input = grad @ _dequantize(codes.detach(), scale, grad.dtype, group_of(ctx.per), ctx.rotation or 1)
+        d_low = grad @ up if of_low else None
+        d_up = rows.T @ low.reshape(-1, low.shape[-1]) if of_up else None
+        return d_input, rows.sum(0) if of_bias else None, d_low, d_up, None
 
 
-class QuantLinear(Module):
+class QuantLinear(torch.nn.Linear):
     """`linear`, an `nn.Linear` or transformers' `Conv1D`, with its weight as 8-bit `codes` and a float32 `scale`.
 
     `inputs` is "row" to quantise each token under a scale of its own, a positive number to use that scale for all, or
@@ -94,38 +103,43 @@ class QuantLinear(Module):
     """
 
     __module__ = "onepass.nn"
+    _is_hf_initialized = True  # or transformers would give it a new bias after loading
+    _was_conv1d = False
     codes: Tensor
     scale: Tensor
     input_scale: Tensor | None
     adapters: Any
-    _joint: Any = None  # see `fused.join`
 
     def __init__(
-        self, linear: Module, dtype: torch.dtype = torch.float8_e4m3fn, *, per: Per = "row",
-        inputs: str | float | Tensor | None = "row", rotation: int | str | None = "auto",
-    ) -> None:  # fmt: skip
-        super().__init__()
+        self,
+        linear: Module,
+        dtype: torch.dtype = torch.float8_e4m3fn,
+        *,
+        per: Per = "row",
+        inputs: InputScaling = "row",
+        rotation: int | str | None = "auto",
+    ) -> None:
+        Module.__init__(self)
         if (weight := weight_of(linear)) is None:
             raise TypeError(f"linear must be an nn.Linear or transformers' Conv1D, got {type(linear).__name__}")
         checks.dtype("dtype", dtype, CODE_TYPES)
         if rotation == "auto":
-            rotation = usual_rotation(weight.shape[1]) if dtype == torch.int8 and _by_row(inputs) else None
+            rotation = usual_rotation(weight.shape[1]) if format_of(dtype).integer and _by_row(inputs) else None
         self._hold(quantize(weight.detach(), dtype, per, rotation=rotation), linear.bias, inputs)  # type: ignore[arg-type]
+        self._was_conv1d = not isinstance(linear, torch.nn.Linear)
         self.train(linear.training)
 
     @classmethod
-    def from_quantized(
-        cls, weight: Quantized, bias: Tensor | None = None, *, inputs: str | float | Tensor | None = "row"
-    ) -> Self:
+    def from_quantized(cls, weight: Quantized, bias: Tensor | None = None, *, inputs: InputScaling = "row") -> Self:
         """A layer around codes that already exist. Nothing is copied, unless they are not contiguous."""
         layer = cls.__new__(cls)
         Module.__init__(layer)
         layer._hold(weight, bias, inputs)
         return layer
 
-    def _hold(self, weight: Quantized, bias: Any, inputs: Any) -> None:
+    def _hold(self, weight: Quantized, bias: Tensor | None, inputs: InputScaling) -> None:
         checked_group("weight", weight)
-        if weight.codes.dim() != 2:
+        if len(weight.shape) != 2:
             raise checks.ShapeError(f"weight must have shape (N, K), got {tuple(weight.shape)}")
         if bias is not None:
             checks.companion("bias", bias, checks.FLOATS, weight.shape[:1], "weight", weight.codes)
@@ -133,77 +147,104 @@ class QuantLinear(Module):
             raise ValueError(f"rotation must be None when inputs are left in 16 bits, got {weight.rotation}")
         self.out_features, self.in_features = weight.shape
         self.per, self.rotation, self._dtype = weight.per, weight.rotation, weight.dtype
-        self.register_buffer("codes", weight.codes.contiguous())
+        self.register_parameter("bias", bias if bias is None or isinstance(bias, Parameter) else Parameter(bias, False))
+        self.codes = weight.codes.contiguous()
+        # As a parameter, a float32 scale could be taken for the model's type. It is small, so need not be offloaded.
         self.register_buffer("scale", weight.scale.contiguous())
         self.register_buffer("input_scale", _stored_scale(inputs, weight.device))
         self.inputs = inputs if self.input_scale is None else "stored"
-        self.bias = bias if bias is None or isinstance(bias, Parameter) else Parameter(bias, requires_grad=False)
-        self.adapters = torch.nn.ModuleDict()
+        self.adapters = ModuleDict()
 
     @property
-    def weight(self) -> Quantized:
-        return unchecked(member(self, "codes"), member(self, "scale"), self.per, self._dtype, self.rotation)
+    def weight(self) -> Any:  # type: ignore[override]
+        """A `Quantized` that is also the tensor of its values: a read dequantises, and a write quantises again."""
+        return self._quantized() if torch.compiler.is_compiling() else LayerWeight(self._quantized())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, frozen(value) if name == "codes" else value)
+        elif not (isinstance(value, LayerWeight) and value.codes.is_set_to(self.codes)):  # as after `weight += update`
+            checks.tensor("weight", value)
+            requantize(self._quantized(), value)
+
+    def _quantized(self) -> Quantized:
+        codes, scale = member(self, "codes").detach(), member(self, "scale")
+        return unchecked(codes, scale, self.per, self._dtype, self.rotation)
+
+    def _format(self) -> Format:
+        return format_of(member(self, "codes").dtype)
 
     def _scaling(self) -> str | None:
         """`inputs` as it is now: `input_scale` may have been assigned or removed since the layer was made."""
-        return self.inputs and ("row" if self._buffers["input_scale"] is None else "stored")
+        return None if self.inputs is None else "row" if member(self, "input_scale") is None else "stored"
 
-    def _encoded(self, input: Tensor | Quantized) -> Tensor | Quantized:
+    def _encoded(self, input: Input) -> Input:
         if isinstance(input, Quantized):
             return input
         if self.inputs is None:
             return input if input.dtype.itemsize == 2 else input.bfloat16()
-        dtype, scale = input_codes(member(self, "codes")), member(self, "input_scale")
+        dtype, scale = self._format().input_format.storage, member(self, "input_scale")
         return quantize(input, dtype, "row" if scale is None else "tensor", scale, rotation=self.rotation)
 
-    def _product(
-        self, input: Tensor | Quantized, out_dtype: torch.dtype | None = None, *, activation: str | None = None,
-        gate: Tensor | None = None, residual: Tensor | None = None, quantize_to: torch.dtype | None = None,
-    ) -> Any:  # fmt: skip
+    def _gemm(
+        self,
+        input: Input,
+        out_dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        gate: Tensor | None = None,
+        residual: Tensor | None = None,
+        quantize_to: torch.dtype | None = None,
+    ) -> Any:
         """With `scaled_linear`'s epilogue, but no adapters and no gradient."""
         dtype, bias = out_dtype or result_type(input), member(self, "bias")
         if isinstance(input, Quantized) or self._scaling() != "row":
             return scaled_linear(
-                self._encoded(input), self.weight, bias, activation=activation, gate=gate, residual=residual,
-                out_dtype=dtype, quantize_to=quantize_to,
-            )  # fmt: skip
-        tensors = input, member(self, "codes"), member(self, "scale"), bias, gate, residual
+                self._encoded(input),
+                self._quantized(),
+                bias,
+                activation=activation,
+                gate=gate,
+                residual=residual,
+                out_dtype=dtype,
+                quantize_to=quantize_to,
+            )
+        tensors = input, member(self, "codes").detach(), member(self, "scale"), bias, gate, residual
         result, scale, _, _ = dynamic_linear(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
 
-    def _factors(self, input: Tensor | Quantized) -> tuple[Any, Any]:
-        """What all the adapters add is `low @ up.T`."""
+    def _own_updates(self, input: Input) -> list[LowRank]:
         adapters = [adapter for adapter in member(self, "adapters").values() if adapter.strength]
-        if not adapters:
-            return None, None
-        dtype = result_type(input)
-        rows, lows = (
-            (dequantize(input) if isinstance(input, Quantized) else input).to(dtype).reshape(-1, self.in_features),
-            [],
-        )
-        for adapter in adapters:
-            down, factor = adapter.down.to(dtype).T, adapter.scaling * adapter.strength
-            lows.append(rows @ down if factor == 1 else torch.addmm(down[0], rows, down, beta=0, alpha=factor))
-        low, up = (torch.cat(each, 1) if each[1:] else each[0] for each in (lows, [a.up.to(dtype) for a in adapters]))
-        return low.view(*input.shape[:-1], low.shape[1]), up
+        values = dequantize(input) if adapters and isinstance(input, Quantized) else input
+        return [low_rank(values, each.down, each.up, each.scaling * each.strength) for each in adapters]
 
-    def _adapted(self, input: Tensor | Quantized, low: Tensor | None, up: Any) -> Tensor:
-        return (
-            self._product(input)
-            if low is None
-            else with_low_rank(self._encoded(input), self.weight, self.bias, low, up)
-        )
+    def _with_update(self, input: Input, update: LowRank | None) -> Tensor:
+        if update is None:
+            return self._gemm(input)
+        return with_low_rank(self._encoded(input), self._quantized(), member(self, "bias"), update.low, update.up)
 
-    def forward(self, input: Tensor | Quantized) -> Tensor:
-        """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
-        bias, simple = member(self, "bias"), self._scaling() == "row" and not member(self, "adapters")._modules
-        if simple and type(input) is Tensor and not wants_grad(input, bias):
-            return self._product(input)  # which makes the checks, the first time
-        _check(input, member(self, "codes"), self.rotation)
-        low, up = self._factors(input)
+    def _adapted(self, input: Input, *others: LowRank) -> Tensor:
+        """The layer's result, with the updates of its own adapters and `others` added in the GEMM's epilogue."""
+        _check(input, self._quantized())
+        updates, bias = [*self._own_updates(input), *others], member(self, "bias")
+        if len(updates) > 1:
+            lows, ups = zip(*updates, strict=True)
+            updates = [LowRank(torch.cat(lows, -1), torch.cat(ups, -1))]
+        update = updates[0] if updates else None
+        low, up = (None, None) if update is None else update
         if wants_grad(input if isinstance(input, Tensor) else None, bias, low, up):
-            return _StraightThrough.apply(input, bias, low, up, self.codes, self.scale, self)
-        return self._adapted(input, low, up)
+            return _StraightThrough.apply(input, bias, low, up, self)
+        return self._with_update(input, update)
+
+    def forward(self, input: Input) -> Tensor:
+        """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
+        bias = member(self, "bias")
+        simple = self._scaling() == "row" and not modules.children(member(self, "adapters"))
+        if not simple or type(input) is not Tensor or wants_grad(input, bias):
+            return self._adapted(input)
+        tensors = input, member(self, "codes").detach(), member(self, "scale"), bias, None, None
+        result, _, _, _ = dynamic_linear(tensors, (self.per, self.rotation, None, result_type(input), None))
+        return result
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -211,75 +252,94 @@ class QuantLinear(Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casts pass integers by, so codes and scales go through as those."""
-        exact = {name: tensor for name, tensor in self._buffers.items() if tensor is not None}
-        converted = {}
-        for name, tensor in exact.items():
-            bits = tensor.view(torch.int8 if tensor.dtype.itemsize == 1 else torch.int32)
+        exact = self.codes, self.scale, self.input_scale
+
+        def converted(tensor: Tensor) -> Tensor:
+            if not any(tensor is each for each in exact):
+                return fn(tensor)
+            bits = tensor.view(_SAME_SIZE[tensor.dtype.itemsize])
             moved = fn(bits)
             moved = moved if moved.dtype == bits.dtype else bits.to(moved.device)  # `.type()` casts integers too
-            converted[name] = tensor if moved is bits else moved.view(tensor.dtype)
+            return tensor if moved is bits and not isinstance(tensor, Parameter) else moved.view(tensor.dtype)
+
         dtype = fn(self.scale.new_empty(0, dtype=self._dtype)).dtype
-        self._buffers.update(dict.fromkeys(exact))
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._buffers.update(converted)
-        self._dtype, self._joint = dtype if dtype in checks.FLOATS else self._dtype, None
+        super()._apply(converted, recurse)
+        self.codes = self.codes  # a move to or from the meta device makes a plain parameter
+        self._dtype = dtype if dtype in checks.FLOATS else self._dtype
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """`pickle` cannot read FP8 tensors back, so codes travel as bytes."""
-        buffers = {**self._buffers, "codes": self.codes.view(torch.int8)}
-        return {**super().__getstate__(), "_buffers": buffers, "_joint": None, "_code_type": self.codes.dtype}
+        """The codes are pickled among the buffers, as bytes: `pickle` cannot read FP8 tensors back."""
+        state = super().__getstate__()
+        parameters = {name: value for name, value in modules.own_parameters(self).items() if name != "codes"}
+        buffers = {**modules.own_buffers(self), "codes": self.codes.view(torch.int8)}
+        members = {modules.PICKLED.parameters: parameters, modules.PICKLED.buffers: buffers}
+        return {**state, **members, "_code_type": self.codes.dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.codes = self.codes.view(self.__dict__.pop("_code_type"))
+        vars(self).pop("_joint", None)  # which release 0.1.0 wrote
+        if "bias" in vars(self):  # where that release kept a missing one
+            self.register_parameter("bias", vars(self).pop("bias"))
+        self.codes = self.codes.view(vars(self).pop("_code_type"))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if _in_save_pretrained():
-            warnings.warn(
-                "from_pretrained cannot read what save_pretrained writes for 8-bit layers, and will give them random"
-                " weights: use onepass.save_quantized", stacklevel=1,
-            )  # fmt: skip
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.rotation:
             destination[prefix + "rotation"] = torch.tensor(self.rotation, device="cpu")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Copying would turn codes of one kind into another's without a word."""
-        codes, rotation, errors = state_dict.get(prefix + "codes"), state_dict.pop(prefix + "rotation", None), args[-1]
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Copying would turn codes of one kind into another's without a word. A float `weight` is quantised."""
+        codes, rotation = state_dict.get(prefix + "codes"), state_dict.pop(prefix + "rotation", None)
+        weight = state_dict.pop(prefix + "weight", None)  # beside codes, it is what `save_pretrained` notes of them
         if isinstance(codes, Tensor):
-            theirs, ours = (codes.dtype, None if rotation is None else int(rotation)), (self.codes.dtype, self.rotation)
-            if theirs != ours:
-                errors.append(
-                    f"{prefix}codes must be {ours[0]} with rotation {ours[1]}, got {theirs[0]} and {theirs[1]}"
-                )
+            rotation = None if rotation is None else int(rotation)
+            if (codes.dtype, rotation) != (self.codes.dtype, self.rotation):
+                wanted = f"{self.codes.dtype} with rotation {self.rotation}"
+                errors.append(f"{prefix}codes must be {wanted}, got {codes.dtype} and {rotation}")
                 return
+        elif isinstance(weight, Tensor):
+            if weight.dtype not in checks.FLOATS or weight.dim() != 2:
+                errors.append(f"{prefix}weight must be a float matrix, got {weight.dtype} {tuple(weight.shape)}")
+                return
+            weight = weight.detach().T if self._was_conv1d else weight.detach()
+            new = quantize(weight, self.codes.dtype, self.per, rotation=self.rotation)
+            state_dict[prefix + "codes"], state_dict[prefix + "scale"] = new.codes.contiguous(), new.scale
         for key in prefix + "scale", prefix + "input_scale":
             if isinstance(state_dict.get(key), Tensor):
                 state_dict[key] = state_dict[key].float()  # `assign=True` would keep another dtype
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
 
 
-def result_type(input: Tensor | Quantized) -> torch.dtype:
+def low_rank(input: Any, down: Tensor, up: Tensor, factor: float) -> LowRank:
+    """The update `input @ down.T @ up.T * factor`, in the dtype of a layer's result."""
+    dtype = result_type(input)
+    rows, down = input.to(dtype).reshape(-1, input.shape[-1]), down.to(dtype).T
+    low = rows @ down if factor == 1 else torch.addmm(down[0], rows, down, beta=0, alpha=factor)
+    return LowRank(low.view(*input.shape[:-1], low.shape[1]), up.to(dtype))
+
+
+def result_type(input: Input) -> torch.dtype:
     """That of `nn.Linear`, under autocast too."""
     kind = input.device.type
     lowered = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if lowered else input.dtype
 
 
-def _in_save_pretrained() -> bool:
-    """transformers and diffusers have no hook for saving, and only ask for the state dict."""
-    savers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "save_pretrained")
-    return any(frame.f_globals["__name__"].startswith(("transformers.", "diffusers.")) for frame in savers)
-
-
-def _by_row(inputs: Any) -> bool:
+def _by_row(inputs: InputScaling) -> bool:
     return isinstance(inputs, str) and inputs == "row"
 
 
-def _stored_scale(inputs: Any, device: torch.device) -> Tensor | None:
+def _stored_scale(inputs: InputScaling, device: torch.device) -> Tensor | None:
     if inputs is None or _by_row(inputs):
         return None
     if isinstance(inputs, (float, int, Tensor)) and not isinstance(inputs, bool):

@@ -1,5 +1,7 @@
 """A transformer's whole MLP in three kernels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -8,12 +10,13 @@ from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.activation.constants import GATED
 from onepass.nn import fused
 from onepass.nn.linear import QuantLinear, weight_of
+from onepass.nn.swapping import is_observed
 from onepass.norm import layer_norm, rms_norm
 from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 from onepass.runtime.operator import wants_grad
 
-_UNFUSED = {
+_UNFUSED: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": gelu_tanh,
     "gelu": gelu,
     "silu": torch.nn.functional.silu,
@@ -23,11 +26,11 @@ _UNFUSED = {
 
 
 def _stacked(gate: Module, up: Module) -> Module:
-    weights, biases = [weight_of(gate), weight_of(up)], [getattr(layer, "bias", None) for layer in (gate, up)]
-    if weights[0] is None or weights[1] is None or weights[0].shape != weights[1].shape:
+    first, second, biases = weight_of(gate), weight_of(up), [getattr(layer, "bias", None) for layer in (gate, up)]
+    if first is None or second is None or first.shape != second.shape:
         raise ValueError(f"gate and up must be 16- or 32-bit linear layers of one shape, got {gate} and {up}")
-    both, zeros = torch.nn.Linear(1, 1, bias=False, device="meta"), weights[0].new_zeros(len(weights[0]))
-    both.weight = torch.nn.Parameter(torch.cat([weights[0], weights[1]]))
+    both, zeros = torch.nn.Linear(1, 1, bias=False, device="meta"), first.new_zeros(len(first))
+    both.weight = torch.nn.Parameter(torch.cat([first, second]))
     if any(bias is not None for bias in biases):
         both.bias = torch.nn.Parameter(torch.cat([zeros if bias is None else bias for bias in biases]))
     return both
@@ -43,9 +46,15 @@ class QuantMLP(Module):
     __module__ = "onepass.nn"
 
     def __init__(
-        self, norm: Module, up: Module, down: Module, dtype: torch.dtype = torch.float8_e4m3fn, *,
-        activation: str = "gelu_tanh", gate: Module | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        norm: Module,
+        up: Module,
+        down: Module,
+        dtype: torch.dtype = torch.float8_e4m3fn,
+        *,
+        activation: str = "gelu_tanh",
+        gate: Module | None = None,
+    ) -> None:
         super().__init__()
         if not isinstance(norm, (torch.nn.LayerNorm, torch.nn.RMSNorm)) or len(norm.normalized_shape) != 1:
             raise TypeError(f"norm must be an nn.LayerNorm or nn.RMSNorm over one dimension, got {norm}")
@@ -57,9 +66,10 @@ class QuantMLP(Module):
         # The hidden values get a scale for each 128, which confines an outlier as a rotation would spread it.
         self.down = down if isinstance(down, QuantLinear) else QuantLinear(down, dtype, rotation=None)
         (D,), H = norm.normalized_shape, self.down.in_features
-        wanted, got = ((H * (2 if activation in GATED else 1), D), (D, H)), (self.up.codes.shape, self.down.codes.shape)
+        wanted = (H * (2 if activation in GATED else 1), D), (D, H)
+        got = tuple((layer.out_features, layer.in_features) for layer in (self.up, self.down))
         if got != wanted:
-            raise checks.ShapeError(f"up and down must have weights of shapes {wanted}, got {tuple(map(tuple, got))}")
+            raise checks.ShapeError(f"up and down must have weights of shapes {wanted}, got {got}")
 
     def forward(self, input: Tensor) -> Tensor:
         norm, centre = self.norm, isinstance(self.norm, torch.nn.LayerNorm)
@@ -70,16 +80,18 @@ class QuantMLP(Module):
         eps = torch.finfo(compute_type(input.dtype)).eps if norm.eps is None else norm.eps
         form = fused.Norm(norm.weight, getattr(norm, "bias", None), eps, centre)
         training = wants_grad(input, form.weight, form.bias, self.up.bias, self.down.bias)
-        if not training and fused.fusable(self.up, self.down) and fused.unwatched(norm):
-            hidden = fused.hidden(fused.normed(self.up, input, form)[0], self.up, self.activation, self.down)
-            return self.down._product(hidden, residual=input, out_dtype=input.dtype)
-        if not fused.unwatched(norm):
+        activate = _UNFUSED[self.activation]
+        if not training and fused.fusable(self.up, self.down) and not is_observed(norm):
+            a = fused.normed([self.up], input, form).values
+            hidden = fused.hidden(a, [self.up], self.activation, activate, self.down)
+            return self.down._gemm(hidden, residual=input, out_dtype=input.dtype)
+        if is_observed(norm):
             normed = norm(input)
         elif centre:
             normed = layer_norm(input, norm.normalized_shape, form.weight, form.bias, eps)
         else:
             normed = rms_norm(input, norm.normalized_shape, form.weight, eps)
-        return input + self.down(_UNFUSED[self.activation](self.up(normed)))  # type: ignore[operator]
+        return input + self.down(activate(self.up(normed)))
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

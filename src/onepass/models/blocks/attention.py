@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onepass.models.blocks import steps
 from onepass.models.blocks.plan import Plan
 from onepass.models.blocks.rotary import with_rotary
-from onepass.models.trace import original_class
 from onepass.nn import fused
+from onepass.nn.linear import Input
+from onepass.nn.swapping import is_wrapped
+from onepass.runtime.compat import modules
 
 _CROSSING = ("encoder_hidden_states", "encoder_attention_mask")
 
@@ -35,9 +36,11 @@ def _readers(forward: Any) -> tuple[str, ...]:
         if stored or (isinstance(node, ast.Name) and node.id == "super"):
             return ()
     uses = [
-        (child, node) for node in ast.walk(function) for child in ast.iter_child_nodes(node)
+        (child, node)
+        for node in ast.walk(function)
+        for child in ast.iter_child_nodes(node)
         if isinstance(child, ast.Name) and child.id == input
-    ]  # fmt: skip
+    ]
     # Past the first assignment to it, the name is another value's.
     ends = [node.end_lineno or 0 for use, node in uses if isinstance(node, ast.Assign) and use in node.targets]
     names = []
@@ -57,7 +60,7 @@ def _readers(forward: Any) -> tuple[str, ...]:
 class _Result:
     """Stands in for a layer whose product with `input` is already made."""
 
-    def __init__(self, layer: nn.Module, input: steps.Input, value: Tensor) -> None:
+    def __init__(self, layer: nn.Module, input: Input, value: Tensor) -> None:
         self._layer, self._input, self._value = layer, input, value
 
     def __call__(self, input: Any) -> Tensor:
@@ -81,16 +84,17 @@ class Attending(Plan):
     def add_attention(self, block: nn.Module, path: str) -> None:
         self.add(block, "attention", path, "attend")
         attention = block.get_submodule(path)
-        self.attention = original_class(attention)
+        self.attention = type(attention)
         forward = self.attention.forward
         theirs = inspect.signature(forward).parameters
         self.passed = {
-            name: value for name, value in self.defaults.items()
+            name: value
+            for name, value in self.defaults.items()
             if name not in _CROSSING and (value is not None or (name in theirs and theirs[name].default is not None))
-        }  # fmt: skip
+        }
         self.keyword: str | None = None  # for the input, if the block names it: hooks can tell
         self.readers = tuple(name for name in _readers(forward) if getattr(attention, name, None) is not None)
-        if not all(steps.sizes(getattr(attention, name)) for name in self.readers):
+        if not all(fused.sizes(getattr(attention, name)) for name in self.readers):
             self.readers = ()
         self.groups.append(tuple(f"{path}.{name}" for name in self.readers))
         if not self.readers:
@@ -103,15 +107,16 @@ class Attending(Plan):
 
     def projections(self, attention: Any) -> Sequence[Any]:
         """The layers that can share one quantised input, if any."""
-        if type(attention) is not self.attention or attention._forward_pre_hooks or "forward" in attention.__dict__:
+        hooks = modules.only_output_hooks(attention)
+        if type(attention) is not self.attention or hooks is None or is_wrapped(attention):
             return ()
         # Once asked for any inner result, transformers leaves hooks for good. They read nothing but the output.
-        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in attention._forward_hooks.values()):
+        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
             return ()
-        layers = [attention._modules.get(name) for name in self.readers]
-        return layers if steps.share(layers) else ()
+        layers = [modules.children(attention).get(name) for name in self.readers]
+        return layers if fused.share_input(layers) else ()
 
-    def attend(self, attention: Any, layers: Sequence[Any], a: steps.Input, options: dict[str, Any]) -> Tensor:
+    def attend(self, attention: Any, layers: Sequence[Any], a: Input, options: dict[str, Any]) -> Tensor:
         if not layers:
             result = attention(a, **options) if self.keyword is None else attention(**{self.keyword: a}, **options)
         else:
@@ -120,12 +125,12 @@ class Attending(Plan):
             forward = self.attention.forward
             forward = forward if torch.compiler.is_compiling() else with_rotary(forward)  # a compiler fuses it too
             result = forward(_StandIn(attention, results), a, **options)
-            for hook in attention._forward_hooks.values():
+            for hook in modules.only_output_hooks(attention) or ():
                 hook(attention, (a,), result)
         return result if isinstance(result, Tensor) else result[0]
 
     def samples(self, block: nn.Module, random: Callable[..., Tensor]) -> Iterator[dict[str, Any]]:
-        width = (steps.sizes(block.get_submodule(self.members["down"].path)) or (0, 0))[1]
+        width = (fused.sizes(block.get_submodule(self.members["down"].path)) or fused.Sizes(0, 0)).out_features
         every = [name for name in self.positional if name not in _CROSSING] + ["anything_else"] * self.open
         for names in self.required, every:
             yield {name: object() for name in names} | {self.required[0]: random(2, 3, width)}

@@ -14,9 +14,10 @@ from torch.nn.utils.parametrize import is_parametrized
 from onepass.models.blocks.direct_reads import read_directly
 from onepass.models.names import ancestry
 from onepass.models.trace import PLAIN
-from onepass.nn import fused
 from onepass.nn.linear import is_linear, weight_of
+from onepass.nn.swapping import is_observed
 from onepass.runtime import checks
+from onepass.runtime.compat import modules
 
 _HEAD = re.compile(r"(lm_|mlm_)?heads?(_dist)?|classifier|score|qa_outputs")
 
@@ -46,7 +47,7 @@ class Choice:
         self._heads, self._owners, names = set(), defaultdict(set), defaultdict(list)
         for name, module in self._modules.items():
             names[module].append(name)
-            for parameter in module._parameters.values():
+            for parameter in module.parameters(recurse=False):
                 self._owners[id(parameter)].add(module)
             for getter in "get_output_embeddings", "get_classifier":
                 with suppress(AttributeError, NotImplementedError, TypeError):
@@ -82,7 +83,7 @@ class Choice:
             cls.forward is not nn.Linear.forward or cls.__call__ is not nn.Module.__call__
         ):
             return "it has a forward of its own"
-        if not fused.unwatched(layer) or layer._backward_hooks or layer._backward_pre_hooks:
+        if modules.KNOWN and (is_observed(layer) or modules.has_backward_hooks(layer)):
             return "it has hooks"
         weight = weight_of(layer)
         if weight is None or type(layer.weight) not in PLAIN or weight.dtype not in checks.FLOATS or weight.is_sparse:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from onepass.models.names import ancestry
-from onepass.models.trace import original_class
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _ALLOWED = ("dtype", "device", "shape")  # which an 8-bit weight has too
@@ -54,7 +53,7 @@ def read_directly(modules: Mapping[str, nn.Module], name: str) -> str | None:
     line = ancestry(name)[:-1]
     parent = next((above for above in reversed(line) if not isinstance(modules[above], _LISTS)), None)
     for above in line:
-        cls = original_class(modules[above])
+        cls: Any = type(modules[above])
         if any(f".{name}".endswith(f".{path}") if path else above == parent for path in _weights_read(cls)):
             return f"{cls.__name__} reads its weight directly"
     return None

@@ -3,19 +3,19 @@
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onepass.gemm import scaled_linear
-from onepass.models.blocks import steps
 from onepass.models.blocks.plan import Parts, Plan, is_tokens
 from onepass.models.trace import PLAIN, Unknown
 from onepass.nn import fused
-from onepass.quant.quantized import unchecked
+from onepass.nn.linear import Input
 from onepass.rotary import reference, rotary_into
+from onepass.runtime.compat.modules import children, member
 from onepass.runtime.layout import end_to_end
 
 _ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "joint_attention_kwargs")
@@ -24,6 +24,23 @@ _GELUS = {"tanh": "gelu_tanh", "none": "gelu"}
 
 def _clipped(x: Tensor) -> Tensor:
     return x.clip(-65504, 65504) if x.dtype == torch.float16 else x
+
+
+class _Side(NamedTuple):
+    """The paths of a double block's members for text, or for the image."""
+
+    modulation: str
+    out: str  # the attention's last layer
+    norm: str  # before the MLP
+    mlp: str
+
+
+class _Heads(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_norm: fused.Norm
+    k_norm: fused.Norm
 
 
 class _Flux(Plan):
@@ -68,21 +85,22 @@ class _Flux(Plan):
         if not (is_tokens(text) and type(time) in PLAIN and isinstance(angles, (tuple, list)) and len(angles) == 2):
             return False
         shape = text.shape[1] + x.shape[1], m["attn"].head_dim
-        return (
-            (text.dtype, text.device, text.shape[::2]) == (x.dtype, x.device, x.shape[::2])
-            and time.dim() == 2 and time.shape[0] in (1, x.shape[0]) and time.device == x.device
-            and all(type(each) in PLAIN and each.shape == shape for each in angles)
-        )  # fmt: skip
+        like_x = (text.dtype, text.device, text.shape[::2]) == (x.dtype, x.device, x.shape[::2])
+        per_sample = time.dim() == 2 and time.shape[0] in (1, x.shape[0]) and time.device == x.device
+        return like_x and per_sample and all(type(each) in PLAIN and each.shape == shape for each in angles)
 
-    def attend(self, m: Parts, inputs: Sequence[steps.Input], angles: Sequence[Tensor]) -> Tensor:
+    def readers(self, m: Parts) -> list[list[nn.Module]]:
+        """For each stream, the layers that make its q, k and v."""
+        return [[m[path] for path in paths] for paths, _, _ in self.streams]
+
+    def attend(self, m: Parts, inputs: Sequence[Input], angles: Sequence[Tensor]) -> Tensor:
         streams = []
-        for a, (paths, q_norm, k_norm) in zip(inputs, self.streams, strict=True):
-            results = steps.projected(a, [m[path] for path in paths])
-            heads = [
-                x.unflatten(-1, (-1, m["attn"].head_dim)) for x in (results if paths[1:] else results[0].chunk(3, -1))
-            ]
-            streams.append((*heads, m[q_norm], m[k_norm]))
-        v = torch.cat([stream[2] for stream in streams], 1) if streams[1:] else streams[0][2]
+        for a, (paths, *norms) in zip(inputs, self.streams, strict=True):
+            results = fused.projected(a, [m[path] for path in paths])
+            parts = results if len(paths) > 1 else results[0].chunk(3, -1)
+            q, k, v = (x.unflatten(-1, (-1, m["attn"].head_dim)) for x in parts)
+            streams.append(_Heads(q, k, v, *(m[path] for path in norms)))
+        v = torch.cat([stream.v for stream in streams], 1) if len(streams) > 1 else streams[0].v
         cos, sin = (each.to(v.device)[None] for each in angles)
         q, k, start = v.new_empty(v.shape), v.new_empty(v.shape), 0
         turned: list[Any] = []
@@ -110,15 +128,14 @@ def _modulated(norm: fused.Norm, scale: Tensor, shift: Tensor) -> fused.Norm:
 
 class Double(_Flux):
     title = "fused as a modulated block of two streams"
-    # For text, then image: the modulation, the attention's output layer, the second norm and the MLP.
     _SIDES = (
-        ("norm1_context", "attn.to_add_out", "norm2_context", "ff_context"),
-        ("norm1", "attn.to_out.0", "norm2", "ff"),
+        _Side("norm1_context", "attn.to_add_out", "norm2_context", "ff_context"),
+        _Side("norm1", "attn.to_out.0", "norm2", "ff"),
     )
 
     @staticmethod
     def suits(block: nn.Module) -> bool:
-        return block._modules.keys() >= {"norm1", "norm1_context", "attn", "ff", "ff_context"}
+        return children(block).keys() >= {"norm1", "norm1_context", "attn", "ff", "ff_context"}
 
     def __init__(self, block: Any) -> None:
         super().__init__(block)
@@ -138,19 +155,19 @@ class Double(_Flux):
             return None
         time, tokens = F.silu(given["temb"]), (given["encoder_hidden_states"], x)
         inputs, rests, results = [], [], []
-        for own, side, stream in zip(tokens, self._SIDES, self.streams, strict=True):
-            shift, scale, *rest = m[side[0] + ".linear"](time).chunk(6, 1)
-            norm = _modulated(m[side[0] + ".norm"], scale, shift)
-            inputs.append(steps.normed([m[path] for path in stream[0]], own, norm)[0])
+        for own, side, readers in zip(tokens, self._SIDES, self.readers(m), strict=True):
+            shift, scale, *rest = m[side.modulation + ".linear"](time).chunk(6, 1)
+            norm = _modulated(m[side.modulation + ".norm"], scale, shift)
+            inputs.append(fused.normed(readers, own, norm).values)
             rests.append(rest)
         attended = self.attend(m, inputs, given["image_rotary_emb"]).split([own.shape[1] for own in tokens], 1)
         for own, y, (_, out, second, mlp), rest in zip(tokens, attended, self._SIDES, rests, strict=True):
             gate, shift, scale, mlp_gate = rest
             ups, down, kind = [m[mlp + ".net.0.proj"]], m[mlp + ".net.2"], m[mlp + ".net.0"].approximate
-            own = steps.added(m[out], y, own, gate[:, None])
-            a = steps.normed(ups, own, _modulated(m[second], scale, shift))[0]
-            hidden = steps.hidden(a, ups, _GELUS[kind], partial(F.gelu, approximate=kind), down)
-            results.append(steps.added(down, hidden, own, mlp_gate[:, None]))
+            own = fused.added(m[out], y, own, gate[:, None])
+            a = fused.normed(ups, own, _modulated(m[second], scale, shift)).values
+            hidden = fused.hidden(a, ups, _GELUS[kind], partial(F.gelu, approximate=kind), down)
+            results.append(fused.added(down, hidden, own, mlp_gate[:, None]))
         return _clipped(results[0]), results[1]
 
 
@@ -159,7 +176,7 @@ class Single(_Flux):
 
     @staticmethod
     def suits(block: nn.Module) -> bool:
-        return block._modules.keys() >= {"norm", "proj_mlp", "act_mlp", "proj_out", "attn"}
+        return children(block).keys() >= {"norm", "proj_mlp", "act_mlp", "proj_out", "attn"}
 
     def __init__(self, block: Any) -> None:
         super().__init__(block)
@@ -178,19 +195,20 @@ class Single(_Flux):
         else:
             x = torch.cat([text, x], 1)
         shift, scale, gate = m["norm.linear"](F.silu(given["temb"])).chunk(3, 1)
-        readers = [m[path] for path in self.streams[0][0]] + ups
-        a = steps.normed(readers, x, _modulated(m["norm.norm"], scale, shift))[0]
+        (projections,) = self.readers(m)
+        a = fused.normed(projections + ups, x, _modulated(m["norm.norm"], scale, shift)).values
         y, gate = self.attend(m, [a], given["image_rotary_emb"]), gate[:, None]
-        # `out` reads the two branches side by side. A product for each spares copying them together.
+        # `out` reads the two branches side by side. A GEMM for each spares copying them together.
         D = y.shape[-1]
         apart = fused.fusable(out) and out.per in ("row", "tensor") and D % max(16, out.rotation or 1) == 0
-        hidden = steps.hidden(a, ups, self.activation("act_mlp"), m["act_mlp"], out if apart else None)
+        hidden = fused.hidden(a, ups, self.activation("act_mlp"), m["act_mlp"], out if apart else None)
         if apart:
-            for branch, codes, bias in (hidden, out.codes[:, D:], None), (y, out.codes[:, :D], out.bias):
-                weight = unchecked(codes, out.scale, out.per, out._dtype, out.rotation)
+            whole = out._quantized()
+            of_attention, of_mlp = whole.narrow(1, 0, D), whole.narrow(1, D, out.in_features - D)
+            for branch, weight, bias in (hidden, of_mlp, None), (y, of_attention, member(out, "bias")):
                 total: Any = scaled_linear(out._encoded(branch), weight, bias, gate=gate, residual=x, out_dtype=x.dtype)
                 x = total
         else:
-            x = steps.added(out, torch.cat([y, hidden], 2), x, gate)
+            x = fused.added(out, torch.cat([y, cast(Tensor, hidden)], 2), x, gate)
         x = _clipped(x)
         return x[:, : text.shape[1]], x[:, text.shape[1] :]

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from onepass.models import formulas
 from onepass.models.names import dotted
-from onepass.models.trace import PLAIN, Trace, Unknown, original_class, original_forward
+from onepass.models.trace import PLAIN, Trace, Unknown, original_forward
 from onepass.nn import fused
+from onepass.nn.swapping import is_observed
+from onepass.runtime.compat.modules import children, member, own_parameters
 
 Parts = dict[str, Any]  # by role: a module, or the `fused.Norm` or the factor that stands for one
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -31,7 +33,7 @@ class Member(NamedTuple):
 
 def _settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
     items = [(name, value) for name, value in vars(module).items() if type(value) in _SCALARS and name[0] != "_"]
-    return tuple(item for item in items if item[0] not in ("training", "gradient_checkpointing"))
+    return tuple((name, value) for name, value in items if name not in ("training", "gradient_checkpointing"))
 
 
 def _form(module: nn.Module) -> Any:
@@ -84,15 +86,15 @@ class Plan:
         if kind == "activation":
             kind, form = (kind, form.name) if isinstance(form, formulas.Activation) else ("called", None)
         if kind == "scale":
-            if len(module._parameters) != 1:
+            if len(own_parameters(module)) != 1:
                 raise Unknown(f"its {path} is not one factor for each feature")
-            (form,) = module._parameters
+            (form,) = own_parameters(module)
         if kind in ("linear", "called", "attention"):
-            member = Member(kind, path, above, name)
+            entry = Member(kind, path, above, name)
         else:
             settings = () if kind == "dropout" else _settings(module)
-            member = Member(kind, path, above, name, original_class(module), settings, form)
-        self.members[role or path] = member
+            entry = Member(kind, path, above, name, type(module), settings, form)
+        self.members[role or path] = entry
         if kind == "holder":
             self.add_dropouts(block, path)
 
@@ -108,12 +110,12 @@ class Plan:
         """None if a module that would be skipped has changed, or is watched, or does not suit `x`."""
         found: Parts = {"": block}
         for role, (kind, _, parent, name, cls, settings, form) in self.members.items():
-            module = found[role] = found[parent]._modules.get(name)
+            module = found[role] = children(found[parent]).get(name)
             if module is None:
                 return None
             if cls is None:
                 continue
-            if not (type(module) is cls or original_class(module) is cls) or not fused.unwatched(module):
+            if type(module) is not cls or is_observed(module):
                 return None
             for key, value in settings:
                 if getattr(module, key, None) != value:
@@ -123,7 +125,7 @@ class Plan:
                     return None
             elif kind in ("norm", "scale"):
                 names = (form.weight, form.bias) if kind == "norm" else (form,)
-                tensors: Any = [None if each is None else getattr(module, each) for each in names]
+                tensors: Any = [None if each is None else member(module, each) for each in names]
                 shape = (form.shape if kind == "norm" else None) or x.shape[-1:]
                 for each, t in zip(names, tensors, strict=True):
                     if each and (type(t) not in PLAIN or (t.dtype, t.device, t.shape) != (x.dtype, x.device, shape)):
@@ -150,10 +152,10 @@ class Plan:
         parts = self.parts(block, x)
         return None if parts is None else self.run(parts, x, given)
 
-    def join(self, block: nn.Module) -> None:
+    def joined_layers(self, block: nn.Module) -> list[list[nn.Module | None]]:
+        """The groups of layers that one GEMM could serve."""
         modules = dict(block.named_modules(remove_duplicate=False))
-        for group in self.groups:
-            fused.join(*map(modules.get, group))
+        return [[modules.get(path) for path in group] for group in self.groups]
 
     def run(self, m: Parts, x: Tensor, given: dict[str, Any]) -> Any:
         raise NotImplementedError

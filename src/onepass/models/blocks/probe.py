@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onepass.models.blocks import steps
 from onepass.models.blocks.attention import Attending
 from onepass.models.blocks.plan import Plan
 from onepass.models.names import dotted
-from onepass.models.trace import Unknown, original_class
+from onepass.models.trace import Unknown
+from onepass.nn import fused
+from onepass.nn.swapping import Method
 from onepass.runtime import control
+from onepass.runtime.compat import modules
 
 _OTHER = "it computes something other than the block that it resembles"
 
@@ -47,7 +49,7 @@ class _Twin:
         return _Stub(lambda x: (x.view(*x.shape[:-1], K)[..., picks] * weight).sum(-2) + bias)
 
     def _attention(self, module: nn.Module) -> nn.Module:
-        first, *others = list(inspect.signature(original_class(module).forward).parameters)[1:]
+        first, *others = list(inspect.signature(type(module).forward).parameters)[1:]
 
         def attend(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip((first, *others), args, strict=False)) | kwargs
@@ -66,16 +68,18 @@ class _Twin:
         if kind == "attention":
             return self._attention(module)
         if kind is None or kind == "linear":
-            sizes = steps.sizes(module)
+            sizes = fused.sizes(module)
             return self._linear(*sizes) if kind and sizes else _Stub(refuse)
-        twin = object.__new__(original_class(module))
+        twin = object.__new__(type(module))
         nn.Module.__init__(twin)
-        own = {name: value for name, value in vars(module).items() if name not in ("forward", "_compiled_call_impl")}
-        vars(twin).update(own | vars(twin), training=self._training and kind != "dropout", gradient_checkpointing=False)
-        for name, tensor in (module._parameters | module._buffers).items():
-            twin._buffers[name] = None if tensor is None else self.random(*tensor.shape)
-        for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self._copy(child, dotted(path, name))
+        own = {name: value for name, value in modules.settings_of(module).items() if not isinstance(value, Method)}
+        for name in "forward", "_old_forward", "_hf_hook":
+            own.pop(name, None)
+        vars(twin).update(own, training=self._training and kind != "dropout", gradient_checkpointing=False)
+        for name, tensor in {**modules.own_parameters(module), **modules.own_buffers(module)}.items():
+            twin.register_buffer(name, None if tensor is None else self.random(*tensor.shape))
+        for name, child in modules.children(module).items():
+            twin.add_module(name, None if child is None else self._copy(child, dotted(path, name)))
         if "processor" in own:  # diffusers' may be set to a kernel that needs a GPU
             twin.processor = type(module.processor)()
             twin.processor._attention_backend = "native"
@@ -89,15 +93,33 @@ def _alike(ours: Any, theirs: Any) -> bool:
     return same and bool((ours - theirs).norm() <= 1e-4 * theirs.norm())
 
 
+def _own_result(twin: _Twin, given: dict[str, Any]) -> Any:
+    try:
+        return twin.block.forward(**given)
+    except Unknown:
+        raise
+    except Exception as error:  # another library's code, which may fail in any way on stubs
+        raise Unknown(_OTHER) from error
+
+
+def _planned_result(plan: Plan, twin: _Twin, given: dict[str, Any]) -> Any:
+    """Layers of other sizes than a plan expects raise these two. Any other error is a fault in the plan."""
+    try:
+        return plan.call(twin.block, (), given)
+    except (RuntimeError, ValueError) as error:
+        raise Unknown(_OTHER) from error
+
+
 def _compare(block: nn.Module, plan: Plan, bare: bool) -> None:
     for training, gain in (True, 1.0), (False, 100.0):  # the larger values would meet any clamp
         twin = _Twin(block, plan, training, gain, bare)
         for given in plan.samples(block, twin.random):
-            ours, theirs = plan.call(twin.block, (), given), twin.block.forward(**given)
-            if not _alike(ours, theirs) or twin.seen[::2] != twin.seen[1::2]:
+            theirs = _own_result(twin, given)
+            keywords = list(twin.keywords)
+            if not _alike(_planned_result(plan, twin, given), theirs) or twin.seen[::2] != twin.seen[1::2]:
                 raise Unknown(_OTHER)
             if isinstance(plan, Attending):
-                plan.keyword = twin.keywords[-1]
+                plan.keyword = keywords[-1]
 
 
 def verify(block: nn.Module, plan: Plan) -> None:
@@ -109,6 +131,4 @@ def verify(block: nn.Module, plan: Plan) -> None:
                     return _compare(block, plan, bare)
                 except Unknown as found:
                     reason = found if str(reason) == _OTHER else reason
-                except Exception:
-                    continue
     raise reason

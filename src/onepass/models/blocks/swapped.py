@@ -1,54 +1,70 @@
-"""The class that a fused block gets: a subclass of its own, with the same name, whose forward follows a plan."""
+"""Making a block follow a plan, and keeping its weights joined. Pickles name these functions."""
 
 from collections.abc import Callable
-from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 
 from onepass.models.blocks.plan import Plan
-from onepass.models.trace import original_class
+from onepass.nn import joined, swapping
+from onepass.runtime.compat import modules
+
+
+def _forward(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return None if modules.has_global_forward_hooks() else block._fusion.call(block, args, kwargs)
 
 
 def _rejoin(block: Any, *_: Any) -> None:
     """Moves, copies and loads may all leave joined weights apart."""
-    block._fusion.join(block)
+    for layers in block._fusion.joined_layers(block):
+        joined.join(layers)
 
 
-@cache
-def _fused_class(base: Any) -> Any:
-    @wraps(base.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-        result = None if watched else self._fusion.call(self, args, kwargs)
-        return base.forward(self, *args, **kwargs) if result is None else result
-
-    def apply(self: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        base._apply(self, fn, recurse)
-        _rejoin(self)
-        return self
-
-    def restore(self: nn.Module, state: dict[str, Any]) -> None:
-        base.__setstate__(self, state)
-        _rejoin(self)
-
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        return blank, (base,), self.__getstate__()
-
-    forward.unswapped = base  # type: ignore[attr-defined]
-    members = {"forward": forward, "_apply": apply, "__setstate__": restore, "__reduce_ex__": reduce}
-    return type(base)(base.__name__, (base,), members | {"__module__": base.__module__, "__doc__": base.__doc__})
+def _on_cpu(block: nn.Module) -> bool:
+    return all(parameter.is_cpu for parameter in block.parameters())
 
 
-def blank(base: Any) -> nn.Module:
-    """Pickles name this function, since a swapped class has no name of its own to be found by."""
-    return object.__new__(_fused_class(base))
+def _apply(block: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    was_on_cpu = _on_cpu(block)
+    getattr(type(block), modules.APPLY)(block, fn, recurse)
+    if was_on_cpu or not _on_cpu(block):  # offloading should not pay for a second copy
+        _rejoin(block)
+    return block
+
+
+class _Rejoining(swapping.Method):
+    """A block's `_apply`. Its copy joins the copied layers, which are whole by then, though the block is not."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        block: Any = self.module()
+        return *super().__reduce__(), block._fusion.joined_layers(block) or None
+
+    def __setstate__(self, groups: list[list[nn.Module]]) -> None:
+        for layers in groups:
+            joined.join(layers)
+
+
+def _swap(block: nn.Module) -> None:
+    swapping.swap(block, _forward)
+    vars(block)[modules.APPLY] = _Rejoining(block, _apply)
+    _rejoin(block)
 
 
 def follow(block: Any, plan: Plan) -> None:
     if "_fusion" not in vars(block):
-        block.__class__ = _fused_class(original_class(block))
         block.register_load_state_dict_post_hook(_rejoin)
     block._fusion = plan
-    _rejoin(block)
+    _swap(block)
+
+
+def blank(base: Any) -> nn.Module:
+    """Pickles of release 0.1.0 make a fused block with this, and then give it its state."""
+    block = object.__new__(base)
+
+    def restore(state: dict[str, Any]) -> None:
+        del vars(block)["__setstate__"]
+        block.__setstate__(state)
+        _swap(block)
+
+    vars(block)["__setstate__"] = restore
+    return block

@@ -1,0 +1,138 @@
+"""One GEMM for several layers that read one input, such as q, k and v, whose weights lie end to end in memory.
+
+Each layer has a storage of its own over its part of that memory, so savers see nothing shared. The whole is found by
+the addresses that the parts have at each call, and is let go of when any part is.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass.activation.constants import GATED
+from onepass.gemm import scaled_linear
+from onepass.nn.linear import Input, QuantLinear
+from onepass.nn.weight import Codes
+from onepass.quant import Quantized
+from onepass.quant.constants import STRIP, STRIP_PER, scale_shape
+from onepass.quant.quantized import unchecked
+from onepass.runtime.compat.modules import member
+
+# By the addresses of the parts' codes and then of their scales. An entry holds that memory, so they cannot be reused.
+_WHOLES: dict[tuple[int, ...], Quantized] = {}
+
+
+def _addresses(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple([tensor.data_ptr() for tensor in (*codes, *scales)])
+
+
+def _tensors(layers: Sequence[QuantLinear], name: str) -> list[Any]:
+    return [member(layer, name) for layer in layers]
+
+
+def joinable(layers: Sequence[Any]) -> bool:
+    if len(layers) < 2 or not all(type(layer) is QuantLinear and layer.per == "row" for layer in layers):
+        return False
+    kinds = [(each._format().name, each.rotation, each.in_features, each._dtype, each.bias is None) for each in layers]
+    return all(kind == kinds[0] for kind in kinds) and all(
+        each.codes.device == layers[0].codes.device for each in layers
+    )
+
+
+def join(layers: Sequence[Any]) -> None:
+    """Lay the weights end to end, if one GEMM can serve them all. Their tensors stay the same objects."""
+    if not joinable(layers) or len(set(layers)) < len(layers):
+        return
+    codes, scales = _tensors(layers, "codes"), _tensors(layers, "scale")
+    if any(type(each) is not Codes or each.is_meta or not each.numel() for each in codes):
+        return
+    if _addresses(codes, scales) in _WHOLES:
+        return
+    with torch.inference_mode(False):
+        whole = Quantized.cat([layer._quantized() for layer in layers])
+        for parts, joined in (codes, whole.codes), (scales, whole.scale):
+            memory, start = joined.untyped_storage(), joined.storage_offset() * joined.itemsize
+            for part in parts:
+                part.data = joined.new_empty(0).set_(
+                    memory[start : start + part.nbytes], 0, part.shape, joined.stride()
+                )
+                start += part.nbytes
+    _WHOLES[key := _addresses(codes, scales)] = whole
+    for part in *codes, *scales:
+        weakref.finalize(part.untyped_storage(), _forget, key, weakref.ref(whole))
+
+
+def _forget(key: tuple[int, ...], whole: weakref.ref[Quantized]) -> None:
+    if key in _WHOLES and _WHOLES[key] is whole():
+        del _WHOLES[key]
+
+
+def gemm(
+    a: Input,
+    layers: Sequence[QuantLinear],
+    dtype: torch.dtype,
+    activation: str | None = None,
+    quantize_to: torch.dtype | None = None,
+) -> Any:
+    """The layers' results side by side, or their gated `activation`; None if they are not joined. `a` is encoded."""
+    codes, scales, biases = _tensors(layers, "codes"), _tensors(layers, "scale"), _tensors(layers, "bias")
+    present = [bias for bias in biases if bias is not None]
+    if torch.compiler.is_compiling():
+        # Addresses are known only when the graph runs. An exported program's weights are loaded apart.
+        if torch.compiler.is_exporting() or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers)):
+            return None
+        bias, codes = torch.cat(present).detach() if present else None, [each.detach() for each in codes]
+        result, scale = _operator(a.codes, a.scale, codes, scales, bias, a.rotation, activation, dtype, quantize_to)
+        return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
+    whole = _WHOLES.get(_addresses(codes, scales))
+    if whole is None or len(present) not in (0, len(layers)) or whole.rotation != layers[0].rotation:
+        return None
+    bias = torch.cat(present) if present else None
+    return scaled_linear(a, whole, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
+
+
+def _run(
+    a: Tensor,
+    a_scale: Tensor,
+    codes: list[Tensor],
+    scales: list[Tensor],
+    bias: Tensor | None,
+    rotation: int | None,
+    activation: str | None,
+    dtype: torch.dtype,
+    quantize_to: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    whole = _WHOLES.get(_addresses(codes, scales))
+    if whole is None or whole.rotation != rotation:  # as after an offloader's move, which costs far more than this copy
+        whole = Quantized.cat([unchecked(*part, "row", dtype, rotation) for part in zip(codes, scales, strict=True)])
+    input = unchecked(a, a_scale, "row", dtype, rotation)
+    result = scaled_linear(input, whole, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
+    return (result.codes, result.scale) if isinstance(result, Quantized) else (result, a_scale.new_empty(0))
+
+
+def _allocate(
+    a: Tensor,
+    a_scale: Tensor,
+    codes: list[Tensor],
+    scales: list[Tensor],
+    bias: Tensor | None,
+    rotation: int | None,
+    activation: str | None,
+    dtype: torch.dtype,
+    quantize_to: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    shape = *a.shape[:-1], sum(each.shape[0] for each in codes) // (2 if activation in GATED else 1)
+    scale = a_scale.new_empty((0,) if quantize_to is None else scale_shape(shape, STRIP))
+    return a.new_empty(shape, dtype=quantize_to or dtype), scale
+
+
+torch.library.define(
+    "onepass::scaled_linear.joined",
+    "(Tensor a, Tensor a_scale, Tensor[] codes, Tensor[] scales, Tensor? bias, int? rotation, str? activation,"
+    " ScalarType dtype, ScalarType? quantize_to) -> (Tensor, Tensor)",
+)
+torch.library.impl("onepass::scaled_linear.joined", "default", _run)
+torch.library.register_fake("onepass::scaled_linear.joined", _allocate)
+_operator = torch.ops.onepass.scaled_linear.joined
