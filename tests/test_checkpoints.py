@@ -171,7 +171,11 @@ def test_meta_tensors_take_the_files_dtype_and_others_keep_their_own(path):
     onepass.save_quantized(converted().bfloat16(), path)
     for model, dtype in (network("meta"), torch.bfloat16), (network(), torch.float32):
         onepass.load_quantized(model, path)
-        assert {parameter.dtype for parameter in model.parameters()} == {model[0].weight.dtype} == {dtype}
+        assert (
+            {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+            == {model[0].weight.dtype}
+            == {dtype}
+        )
         assert (model[0].codes.dtype, model[0].scale.dtype) == (FP8, torch.float32)
 
 

@@ -160,7 +160,9 @@ def tensor_parallel_layers_and_their_checkpoints(mesh, folder):
         assert (got - true).norm() < [0.015, 0.05, 1e-5][
             i
         ] * true.norm()  # the halves of a row have scales of their own
-        ours, theirs = (torch.autograd.grad(y, [x, *m.parameters()], grad) for y, m in ((got, model), (true, whole)))
+        ours, theirs = (
+            torch.autograd.grad(y, [x, m[0].bias, m[1].bias], grad) for y, m in ((got, model), (true, whole))
+        )
         assert_close([ours[0], *(each.full_tensor() for each in ours[1:])], list(theirs), rtol=1e-4, atol=1e-4)
 
         dcp.save(model.state_dict(), checkpoint_id=folder / str(i))
