@@ -6,7 +6,9 @@ from conftest import GPU
 
 ck = pytest.importorskip("comfy_kitchen")
 
+import onepass  # noqa: E402
 from onepass.integrations import comfy_kitchen  # noqa: E402
+from onepass.runtime import backends  # noqa: E402
 
 DEVICE = "cuda" if GPU else "cpu"
 N, K = 48, 256
@@ -83,3 +85,93 @@ def test_other_calls_are_left_to_the_library(chosen):
         with pytest.raises(ValueError):
             ck.int8_linear(**linear(**changes))
     assert set(chosen) == {"eager"}
+
+
+def exact(function, *args, **kwargs):
+    """The library's eager backend, which rounds each step, given float32."""
+    wide = [arg.float() if isinstance(arg, torch.Tensor) and arg.is_floating_point() else arg for arg in args]
+    with ck.use_backend("eager"):
+        return function(*wide, **kwargs)
+
+
+@pytest.mark.parametrize("options", [{}, dict(convrot=True, convrot_groupsize=64)])
+def test_modulated_linear_layers(chosen, options):
+    call = linear(bias=(N,), modulation_scale=(1, 1, K)) | options
+    for function, more in (
+        (ck.int8_linear_modulated, {}),
+        (ck.int8_linear_rms_modulated, dict(norm_weight=randn(K), norm_eps=0.5)),
+    ):
+        chosen.clear()
+        ours, theirs = function(**call, **more), exact(function, **call, **more)
+        assert chosen[0] == "onepass" and ours.shape == theirs.shape and (ours - theirs).norm() < 1e-3 * theirs.norm()
+        with pytest.raises(ValueError, match="modulation_scale"):
+            function(**call | {"modulation_scale": randn(2, K)}, **more)
+
+
+@pytest.mark.parametrize("name", ["adaln"])
+@pytest.mark.parametrize("shape", [(K,), (3, 1, K), (3, K), (1, 3, K), (3, 3, K)])  # (3, K) is a row for each token
+def test_adaln(chosen, name, shape):
+    x, scale, shift = randn(3, 3, K).bfloat16() + 1, randn(*shape).bfloat16(), randn(*shape).bfloat16()
+    ours = getattr(ck, name)(x, scale, shift, 0.25)
+    torch.testing.assert_close(ours, exact(getattr(ck, name), x, scale, shift, 0.25).bfloat16())
+    assert chosen == ["onepass", "eager"]
+
+
+def test_adaln_leaves_what_it_would_answer_differently(chosen):
+    x, row = randn(4, 4, 8), randn(8)
+    for args in (x.transpose(0, 1), row, row), (x.bfloat16(), row, row), (x, randn(4, 4, 1), row), (row, x, x):
+        ck.adaln(*args)
+    assert set(chosen) == {"eager"}
+
+
+def _heads(count, heads_first):
+    """A slice of a joined projection, as models make them."""
+    x = randn(2, 5, 7, 12)[:, :, :count]
+    return x.transpose(1, 2) if heads_first else x
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("pairing", ["", "_split_half"])
+def test_rope(chosen, pairing, heads_first):
+    pytest.importorskip("triton")
+    q, k, weights = _heads(4, heads_first), _heads(2, heads_first), (randn(12), randn(12))
+    matrices = randn(2, 1, 5, 6, 2, 2) if heads_first else randn(1, 5, 1, 6, 2, 2)
+    for name, args in [
+        ("apply_rope{}", (q, k, matrices)),
+        ("apply_rope{}1", (q, matrices)),
+        ("rms_rope{}", (q, k, matrices, *weights, 0.5)),
+        ("rms_rope{}", (q, k, matrices, weights[0])),
+        ("rms_rope{}1", (q, matrices, weights[0], 0.5)),
+    ]:
+        function = getattr(ck, name.format(pairing))
+        with onepass.backend("triton"):
+            ours = function(*args)
+        assert chosen[-1] == "onepass"
+        torch.testing.assert_close(ours, exact(function, *args))
+        assert (ours if "1" in name else ours[0]).stride() == torch.empty_like(q).stride()
+
+
+def test_rope_leaves_what_the_kernel_cannot_take(chosen):
+    pytest.importorskip("triton")
+    q, matrices = _heads(4, True), randn(1, 1, 5, 6, 2, 2)
+    with onepass.backend("triton"):
+        ck.apply_rope1(q.contiguous(), matrices)
+        ck.apply_rope1(q, randn(1, 4, 5, 6, 2, 2))
+        ck.apply_rope1(q, randn(1, 1, 9, 6, 2, 2))
+        ck.rms_rope_split_half(q, q, matrices[:, :, :, :4], randn(12), rot_dim=8)
+    ck.apply_rope1(q.cpu(), matrices.cpu())
+    assert set(chosen) == {"eager"}
+
+
+def test_no_call_is_taken_where_no_kernel_would_run(chosen, monkeypatch):
+    def calls():
+        codes = ck.quantize_per_tensor_fp8(randn(4, 8), randn(1).abs())
+        ck.dequantize_per_tensor_fp8(codes, randn(1))
+        ck.int8_linear(**linear())
+        ck.adaln(randn(4, 8), randn(8), randn(8))
+
+    with onepass.backend("reference"):
+        calls()
+    monkeypatch.setattr(backends, "obstacle", lambda name, device: "it needs sm_80 or later")
+    calls()
+    assert chosen == ["eager"] * 8

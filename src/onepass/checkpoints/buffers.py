@@ -14,6 +14,7 @@ from onepass.checkpoints.converters import library_of
 from onepass.checkpoints.files import Files
 from onepass.checkpoints.slots import Slot
 from onepass.models.names import ancestry
+from onepass.runtime.compat.modules import unsaved_buffers
 
 ADVICE = "build the model under accelerate.init_empty_weights(), which leaves only its parameters empty"
 
@@ -51,9 +52,9 @@ def _computed(model: Module, key: str, slot: Slot) -> Tensor | None:
     results = []
     for filler in 0, 1:  # two fillers show a buffer that was not written
         module = copy.deepcopy(slot.module)
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None:
-                module._buffers[name] = torch.full_like(buffer, filler, device="cpu")
+        for name in list(unsaved_buffers(module)):
+            if (buffer := getattr(module, name, None)) is not None:
+                setattr(module, name, torch.full_like(buffer, filler, device="cpu"))
         with torch.no_grad():
             owner._init_weights(module)  # type: ignore[operator]
         results.append(getattr(module, slot.name))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
-from onepass.checkpoints import buffers
 from onepass.checkpoints.compressed import pack_int8
 from onepass.checkpoints.converters import library_of
 from onepass.checkpoints.files import WEIGHTS, write
@@ -29,8 +28,8 @@ _JOINED_BY_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _OTHERWISE = 'or save with format="onepass"'
 
 
-def _check_layer(name: str, layer: QuantLinear, original: Module | None) -> None:
-    if type(original).__name__ == "Conv1D":
+def _check_layer(name: str, layer: QuantLinear) -> None:
+    if layer._was_conv1d:
         raise ValueError(f'{name} was a Conv1D, which compressed-tensors does not quantise: save with format="onepass"')
     if layer.rotation:
         raise ValueError(
@@ -154,9 +153,8 @@ def save_compressed(model: Any, path: Path) -> None:
     layers = {name: module for name, module in modules.items() if isinstance(module, QuantLinear)}
     if not layers:
         raise ValueError("model must have 8-bit layers for compressed-tensors, got none: call quantize_model first")
-    originals = modules_of(buffers.skeleton(model))
     for name, layer in layers.items():
-        _check_layer(name, layer, originals.get(name))
+        _check_layer(name, layer)
     schemes, state = {name: _scheme(layer) for name, layer in layers.items()}, _state(model, layers)
     _warn_of_partly_converted(schemes, modules)
 

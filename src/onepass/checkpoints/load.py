@@ -62,7 +62,7 @@ class _Load:
         patterns = [*(getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         for key in list(self.files.keys):
             owner = key.rpartition(".")[0]
-            ours = key in self.slots or _is_linear(self.modules.get(owner))
+            ours = key in self.slots or isinstance(self.modules.get(owner), Linear)
             if not ours and any(re.search(pattern, key) for pattern in patterns):
                 del self.files.keys[key]
                 self.layers.pop(owner, None)
@@ -84,7 +84,7 @@ class _Load:
         if module is None:
             raise files.error(layer.codes, f"is unexpected: the model has no module {name!r}")
         weight = module.codes if isinstance(module, QuantLinear) else weight_of(module)
-        if not self.native and weight is not None and not isinstance(module, (Linear, QuantLinear)):
+        if not self.native and weight is not None and not isinstance(module, Linear):
             raise files.error(layer.codes, "is for a Conv1D, and this format does not say which way round it is stored")
         if weight is None and not self.native and dotted(name, "weight") in self.slots:
             weight = self.slots[dotted(name, "weight")].tensor
@@ -200,12 +200,12 @@ class _Load:
     def _swap(self, name: str, module: Any, new: QuantLinear) -> None:
         held = adapters.held_by(module)
         if isinstance(module, QuantLinear):  # it stays the same object, which blocks may refer to
-            module._hold(new.weight, new.bias, new.inputs if new.input_scale is None else new.input_scale)
-            module.adapters, module._joint = held, None
+            module._hold(new._quantized(), new.bias, new.inputs if new.input_scale is None else new.input_scale)
+            module.adapters = held
             return
         if held:
             module._adapters_hook.remove()
-        new.adapters = held
+        new.adapters, new._was_conv1d = held, not isinstance(module, Linear)
         vars(new).update({key: vars(module)[key] for key in vars(Module()) if "hook" in key})
         self.model.set_submodule(name, new)
 
@@ -218,10 +218,6 @@ class _Load:
         self.report.left |= self.files.notes
         self.report._classes |= dict.fromkeys(self.files.notes, "tensor")
         return self.report, self.fused
-
-
-def _is_linear(module: Module | None) -> bool:
-    return isinstance(module, (Linear, QuantLinear))
 
 
 def load_quantized(

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.models.names import dotted, unwrapped
+from onepass.models.names import dotted
 from onepass.nn.linear import Adapter
+from onepass.runtime.compat.modules import own_buffers, own_parameters, plain_name, unsaved_buffers
 
 
 class Slot(NamedTuple):
@@ -17,13 +18,10 @@ class Slot(NamedTuple):
     persistent: bool
 
 
-def modules_of(model: Module, path: str = "") -> dict[str, Module]:
+def modules_of(model: Module) -> dict[str, Module]:
     """Every module under each of its names, as if none were wrapped by `torch.compile`."""
-    found = {path: (model := unwrapped(model))}
-    for name, child in model._modules.items():
-        if child is not None:
-            found |= modules_of(child, dotted(path, name))
-    return found
+    # A wrapper comes before the module within it, which then takes its name.
+    return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
 def slots_of(model: Module) -> dict[str, Slot]:
@@ -32,9 +30,9 @@ def slots_of(model: Module) -> dict[str, Slot]:
     for path, module in modules_of(model).items():
         if type(module).get_extra_state is not Module.get_extra_state:
             raise ValueError(f"{path or 'model'} must keep its state in parameters and buffers, got get_extra_state")
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None and not isinstance(module, Adapter):
-                found[dotted(path, name)] = Slot(module, name, tensor, name not in module._non_persistent_buffers_set)
+                found[dotted(path, name)] = Slot(module, name, tensor, name not in unsaved_buffers(module))
     return found
 
 

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from onepass.runtime import control
 from onepass.runtime.compat import FallbackWarning
 from onepass.runtime.cpu import startup
 from onepass.runtime.device import facts
@@ -40,6 +41,13 @@ def obstacle(name: str, device: torch.device) -> str | None:
         return _triton_obstacle(device) if name == "triton" else None
     except ImportError as error:
         return f"importing it failed: {error}"
+
+
+def with_kernels(device: torch.device) -> str | None:
+    """The backend whose kernels a call on `device` would run now, if any. Unlike `choose`, it never warns."""
+    controlled = control.current.get()
+    name = (controlled and controlled.forced) or _NATURAL.get(device.type, "reference")
+    return name if name != "reference" and obstacle(name, device) is None else None
 
 
 def choose(device: torch.device, forced: str | None = None) -> tuple[str, str]:

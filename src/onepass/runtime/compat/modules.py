@@ -51,6 +51,12 @@ def own_buffers(module: Module) -> Mapping[str, Tensor | None]:
     return module._buffers if KNOWN else dict(module.named_buffers(recurse=False))
 
 
+def unsaved_buffers(module: Module) -> set[str]:
+    """The names of its own buffers that are not persistent."""
+    names = getattr(module, "_non_persistent_buffers_set", None)
+    return own_buffers(module).keys() - module.state_dict().keys() if names is None else names
+
+
 def member(module: Module, name: str) -> Any:
     """`getattr`, five times as quick for what a module has registered. A small call makes many such look-ups."""
     if KNOWN:
