@@ -41,7 +41,8 @@ def described(name, value):
 
 
 def surface():
-    integrations = [f"integrations.{found.name}" for found in pkgutil.iter_modules(onepass.integrations.__path__)]
+    modules = pkgutil.iter_modules(onepass.integrations.__path__)
+    integrations = [f"integrations.{found.name}" for found in modules if not found.name.startswith("_")]
     for path in "onepass", *(f"onepass.{name}" for name in ("nn", "norm", "lora", "distributed", *integrations)):
         # The backend for comfy-kitchen imports that library, so it is run unregistered, beside a mock.
         names = runpy.run_module(path) if "comfy" in path else vars(importlib.import_module(path))

@@ -25,7 +25,7 @@ def _kernel_rule(name: str, call: Mapping[str, Any]) -> ValidationResult:
 
 def register() -> None:
     """Add the backend "onepass" to comfy-kitchen's registry, first in its order of priority."""
-    from onepass.integrations.kitchen import adaln, fp8, int8, rope
+    from onepass.integrations._kitchen import adaln, fp8, int8, rope
 
     served = fp8.SERVED | int8.SERVED | adaln.SERVED | rope.SERVED
     constraints = {

@@ -5,7 +5,7 @@ from comfy_kitchen.constraints import MinDims, ParamConstraint, ValidationResult
 from torch import Tensor
 
 from onepass import ada_layer_norm
-from onepass.integrations.kitchen.served import FLOAT, Call, Served
+from onepass.integrations._kitchen.served import FLOAT, Call, Served
 from onepass.norm.constants import MAX_WIDTH
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from onepass import Quantized, gelu_tanh, quantize, rms_norm, scaled_linear, swiglu
 from onepass.checkpoints.layers import mirror
 from onepass.gemm.constants import MAX_CODES, MAX_SIZE
-from onepass.integrations.kitchen.served import FLOAT, Call, Served, misfit
+from onepass.integrations._kitchen.served import FLOAT, Call, Served, misfit
 from onepass.quant.constants import ROTATIONS
 
 

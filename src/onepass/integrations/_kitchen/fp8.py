@@ -5,7 +5,7 @@ from comfy_kitchen.constraints import ParamConstraint, ValidationResult
 from torch import Tensor
 
 from onepass import Quantized, dequantize, quantize
-from onepass.integrations.kitchen.served import FLOAT, Call, Served
+from onepass.integrations._kitchen.served import FLOAT, Call, Served
 
 _FP8 = ParamConstraint(frozenset({torch.float8_e4m3fn, torch.float8_e5m2}))
 

@@ -11,7 +11,7 @@ import torch
 from comfy_kitchen.constraints import ExactDims, ParamConstraint, ValidationResult
 from torch import Tensor
 
-from onepass.integrations.kitchen.served import FLOAT, Call, Served
+from onepass.integrations._kitchen.served import FLOAT, Call, Served
 from onepass.rotary import rotary_into
 from onepass.runtime import backends
 
