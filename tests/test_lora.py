@@ -244,3 +244,26 @@ def test_names_are_plain_though_blocks_are_compiled(tmp_path, x):
     for each in plain, wrapped:
         lora.load(each, tmp_path)
     assert torch.equal(plain(x), wanted) and torch.equal(wrapped[0]._orig_mod(x), wanted)
+
+
+def test_merging_keeps_a_large_update_and_takes_the_adapters_off(tmp_path, x):
+    model, first, second = Pair(), torch.cat(write(tmp_path / "a")), torch.cat(write(tmp_path / "b"))
+    true = model(x).double() + x.double() @ (200 * first + 100 * second).T
+    lora.load(model, folder=tmp_path / "a", strength=200)
+    lora.load(model, tmp_path / "b" / "adapter_model.safetensors", name="b", strength=100)
+    lora.merge(model, name="b")
+    assert list(model.wide.adapters) == ["default"]
+    lora.merge(model)
+    assert not model.wide.adapters and not hasattr(model.plain, "adapters")
+    assert (model(x) - true).norm() < 0.06 * true.norm()
+    torch.testing.assert_close(model(x)[..., 128:].double(), true[..., 128:], atol=1e-5, rtol=1e-5)
+    with pytest.raises(ValueError, match="must have an adapter"):
+        lora.merge(model)
+
+
+def test_merging_into_a_tied_weight_is_refused():
+    model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
+    model[1].weight = model[0].weight
+    lora.add(model, "1")
+    with pytest.raises(ValueError, match="1 must have a weight of its own"):
+        lora.merge(model)

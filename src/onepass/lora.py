@@ -5,22 +5,26 @@ A model can hold several under different names, and their updates add. An error 
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
-from onepass.checkpoints import peft
+from onepass.checkpoints import image_lora, peft
 from onepass.checkpoints.files import PathLike, brief_errors
 from onepass.models import adapters
 from onepass.models.names import unwrapped
 from onepass.nn.linear import Adapter, QuantLinear
+from onepass.nn.weight import requantize
+from onepass.quant import dequantize
 from onepass.runtime import checks
 from onepass.runtime.compat.modules import plain_name
 from onepass.runtime.layout import compute_type
 
-__all__ = ["add", "load", "remove", "save", "set_strength"]
+__all__ = ["add", "load", "merge", "remove", "save", "set_strength"]
 
 
 def _held(model: Module) -> dict[str, dict[str, Module]]:
@@ -68,16 +72,37 @@ def _attach(model: Module, found: dict[Module, Adapter], name: str, trainable: b
     return [parameter for adapter in found.values() for parameter in adapter.parameters()]
 
 
+def _read(model: Module, path: Path) -> dict[Module, Adapter]:
+    if path.name in (peft.WEIGHTS, peft.CONFIG) and (path.parent / peft.CONFIG).is_file():
+        path = path.parent
+    if (path / image_lora.WEIGHTS).is_file() and not (path / peft.CONFIG).exists():
+        path = path / image_lora.WEIGHTS
+    if not path.exists():
+        raise FileNotFoundError(
+            f"path must be a folder that holds {peft.CONFIG} and {peft.WEIGHTS}, or a LoRA's one file, got {path}"
+        )
+    return peft.read(model, path) if path.is_dir() else image_lora.read(model, path)
+
+
 def load(
-    model: Module, folder: PathLike, *, name: str = "default", strength: float = 1.0, trainable: bool = False
+    model: Module,
+    path: PathLike | None = None,
+    *,
+    name: str = "default",
+    strength: float = 1.0,
+    trainable: bool = False,
+    folder: PathLike | None = None,
 ) -> list[Parameter]:
-    """Put the adapter that PEFT saved in `folder` on `model`, and give its parameters. `trainable` is as in `add`."""
+    """Put an adapter on `model`, and give its parameters. `trainable` is as in `add`.
+
+    `path` is a folder of PEFT's or, for a diffusers model, one file of diffusers' or kohya's. `folder` is its old name.
+    """
     model, strength = unwrapped(model), _finite("strength", strength)
     _check_new(model, name)
-    if not Path(folder).is_dir():
-        raise FileNotFoundError(f"folder must be one that holds {peft.CONFIG} and {peft.WEIGHTS}, got {folder}")
+    if len(given := [each for each in (path, folder) if each is not None]) != 1:
+        raise TypeError(f"load takes one path, got {len(given)}")
     with brief_errors():
-        found = peft.read(model, Path(folder))
+        found = _read(model, Path(*given))
     for adapter in found.values():
         adapter.strength = strength
     return _attach(model, found, name, trainable)
@@ -126,6 +151,38 @@ def remove(model: Module, *, name: str = "default") -> None:
     """Take the adapter off. The model then gives the bits that it gave without it."""
     for layer in _holders(model, name).values():
         adapters.detach(layer, name)
+
+
+def _check_mergeable(model: Module, layers: dict[str, Module]) -> None:
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    for path, layer in layers.items():
+        if is_parametrized(layer) or (not isinstance(layer, QuantLinear) and owners[id(layer.weight)] > 1):
+            raise ValueError(f"{path} must have a weight of its own to merge into, got a tied or parametrized one")
+        if adapters.weight_like(layer).device.type == "meta":
+            raise ValueError(f"{path} must hold its weight to be merged into, but it is offloaded")
+
+
+@torch.no_grad()
+def merge(model: Module, *, name: str | None = None) -> None:
+    """Add every adapter, or the one named, to the weights at its present strength, and take it off for good.
+
+    An 8-bit weight is dequantised and quantised again, which loses the parts of an update that are below half a step.
+    """
+    model = unwrapped(model)
+    held = _held(model) if name is None else {name: _holders(model, name)}
+    if not held:
+        raise ValueError("model must have an adapter of onepass.lora to merge, got none; for PEFT's, use its own merge")
+    layers = {path: layer for holders in held.values() for path, layer in holders.items()}
+    _check_mergeable(model, layers)
+    for layer in layers.values():
+        weight, names = adapters.weight_like(layer), [each for each in held if each in adapters.held_by(layer)]
+        dtype = compute_type(weight.dtype)
+        total = dequantize(weight, dtype) if isinstance(layer, QuantLinear) else weight.to(dtype, copy=True)
+        for adapter in (adapters.held_by(layer)[each] for each in names):
+            total.addmm_(adapter.up.to(dtype), adapter.down.to(dtype), alpha=adapter.scaling * adapter.strength)
+        requantize(weight, total) if isinstance(layer, QuantLinear) else weight.copy_(total)
+        for each in names:
+            adapters.detach(layer, each)
 
 
 def save(model: Module, folder: PathLike, *, name: str = "default") -> None:

@@ -35,8 +35,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
+def checked_config(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     for key, allowed in _CHOICES.items():
         if config.get(key, allowed[0]) not in allowed:
             raise ValueError(f"{path}: {key} must be {' or '.join(map(repr, allowed))}, got {config[key]!r}")
@@ -62,6 +61,16 @@ class _Setting:
         return value
 
 
+class Scaling:
+    """What each layer's update is multiplied by."""
+
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        self._alphas, self._stabilised = _Setting(path, config, "lora_alpha", "alpha_pattern"), config.get("use_rslora")
+
+    def of(self, name: str, rank: float) -> float:
+        return self._alphas.of(name) / (math.sqrt(rank) if self._stabilised else rank)
+
+
 def _matrix(files: Files, key: str, shape: tuple[Any, ...]) -> Tensor:
     files.check_shape(key, shape)
     if "F" not in files.kind(key) or files.kind(key) in CODE_KINDS:
@@ -80,8 +89,8 @@ def _unchanged(files: Files, key: str, layer: Any, leaf: str) -> bool:
 def read(model: Module, folder: Path) -> dict[Module, Adapter]:
     """For each layer that the folder adapts, its adapter: on the CPU, and in the file's dtype."""
     path, layers, found = folder / CONFIG, {plain_name(name): layer for name, layer in adaptable(model).items()}, {}
-    config, files = _config(path), Files(folder / WEIGHTS)
-    ranks, alphas = _Setting(path, config, "r", "rank_pattern"), _Setting(path, config, "lora_alpha", "alpha_pattern")
+    config, files = checked_config(path, read_json(path)), Files(folder / WEIGHTS)
+    ranks, scaling = _Setting(path, config, "r", "rank_pattern"), Scaling(path, config)
     for key in files.keys:
         parts = re.fullmatch(r"(.+)\.(lora_A|lora_B|base_layer)\.(weight|bias)", key)
         if parts is None or (parts[3] == "bias" and parts[2] != "base_layer"):
@@ -95,11 +104,12 @@ def read(model: Module, folder: Path) -> dict[Module, Adapter]:
             if not _unchanged(files, key, layers[name], parts[3]):
                 raise files.error(key, "must equal the model's own, since an adapter cannot replace a weight")
         elif layers[name] not in found:
-            (N, K), rank, alpha = weight_like(layers[name]).shape, ranks.of(name), alphas.of(name)
+            (N, K), rank = weight_like(layers[name]).shape, ranks.of(name)
+            factor = scaling.of(name, rank)
             # These shapes hold for a Conv1D too: fan_in_fan_out describes the base weight alone.
             down = _matrix(files, f"{stem}.lora_A.weight", (rank, K))
             up = _matrix(files, f"{stem}.lora_B.weight", (N, rank))
-            found[layers[name]] = Adapter(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+            found[layers[name]] = Adapter(down, up, factor)
     if not found:
         raise ValueError(f"{files.path} must hold some lora_A and lora_B tensors, got none")
     return found

@@ -1,22 +1,21 @@
 """Turning a model's linear layers into 8-bit ones, and fusing the blocks around them."""
 
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from onepass.models import blocks
-from onepass.models.blocks.choice import Choice
+from onepass.models import blocks, offloading
 from onepass.models.blocks.patches import swap_patches
+from onepass.models.libraries import make_savable
 from onepass.models.names import ancestry, checked_model, dotted
+from onepass.models.recipe import Recipe, Target
 from onepass.models.report import Report, converted_share, described
 from onepass.models.swap import accelerate
 from onepass.models.trace import Unknown
 from onepass.nn.linear import QuantLinear
-from onepass.quant.formats import CODE_TYPES, format_of
-from onepass.runtime import checks
 
 
 def _without_fast_path(module: Any) -> None:
@@ -54,7 +53,7 @@ def _stacked_experts(model: nn.Module) -> list[str]:
     ]
 
 
-def fuse_blocks(model: nn.Module) -> Report:
+def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
     """Fuse the known blocks around the `QuantLinear` layers that `model` has now, and `accelerate` the rest."""
     report, skipped = Report(), set()
     for name, module in model.named_modules():
@@ -62,6 +61,8 @@ def fuse_blocks(model: nn.Module) -> Report:
             report.swapped[dotted(name, child)] = "a matrix product, in its own type"
         if isinstance(module, QuantLinear):
             report.swapped[name] = described(module)
+            if recipe is not None and recipe.quantize_grad:
+                module.quantize_grad = True
         elif any(isinstance(inner, QuantLinear) for inner in module.modules()):
             _without_fast_path(module)
             try:
@@ -78,36 +79,37 @@ def fuse_blocks(model: nn.Module) -> Report:
     report._classes = rest._classes
     for ours, theirs in (report.swapped, rest.swapped), (report.left, rest.left):
         ours |= {name: outcome for name, outcome in theirs.items() if name not in skipped and name not in ours}
+    make_savable(model, recipe)
     return report
 
 
-def _after_activations(model: nn.Module) -> set[int]:
-    """The layers whose input a fused block's product can write as codes."""
-    found = set()
-    for module in model.modules():
-        with suppress(Unknown):
-            if (plan := blocks.plan_for(module)) is not None:
-                found |= {id(module.get_submodule(path)) for path in plan.downs}
-    return found
+def convert(model: nn.Module, recipe: Recipe, targets: Iterable[Target]) -> None:
+    for names, rotation in targets:  # by name, so that nothing here keeps a replaced layer alive
+        make = partial(QuantLinear, dtype=recipe.dtype, rotation=rotation)
+        layer = offloading.converted(model.get_submodule(names[0]), make)
+        for name in names:
+            model.set_submodule(name, layer)
 
 
 def quantize_model(
-    model: nn.Module, dtype: torch.dtype, *, skip: str | Iterable[str] = (), min_features: int = 256
+    model: nn.Module,
+    dtype: torch.dtype | str,
+    *,
+    skip: str | Iterable[str] = (),
+    min_features: int = 256,
+    rotate: bool = True,
+    quantize_grad: bool = False,
 ) -> Report:
     """Gives the linear layers of `model` 8-bit weights and fuses its known blocks, in place. Returns a report.
 
     Embeddings and heads are left, as are layers with fewer than `min_features` inputs or outputs. `skip` leaves more:
-    each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated.
+    each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated, unless
+    `rotate` is False. `quantize_grad` makes the backward's GEMM 8-bit too, for a second copy of each weight.
     """
     checked_model(model)
-    checks.dtype("dtype", dtype, CODE_TYPES)
-    choice = Choice(model, skip, checks.count("min_features", min_features))
-    plain = _after_activations(model) if format_of(dtype).integer else set()
-    for names in choice.chosen:  # by name, so that nothing here keeps a replaced layer alive
-        layer = model.get_submodule(names[0])
-        layer = QuantLinear(layer, dtype, rotation=None if id(layer) in plain else "auto")
-        for name in names:
-            model.set_submodule(name, layer)
-    report = fuse_blocks(model)
-    report.left = choice.left | report.left
+    recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad)
+    chosen, left = recipe.targets(model)
+    convert(model, recipe, chosen)
+    report = fuse_blocks(model, recipe)
+    report.left = left | report.left
     return report

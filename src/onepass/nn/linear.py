@@ -9,6 +9,7 @@ from torch.nn import Module, ModuleDict, Parameter
 
 from onepass.gemm.dynamic import dynamic_linear
 from onepass.gemm.ops import scaled_linear, with_low_rank
+from onepass.nn.transposed import input_gradient
 from onepass.nn.weight import LayerWeight, frozen, requantize
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.quant.constants import STRIP_PER, Per, group_of
@@ -81,6 +82,7 @@ class _StraightThrough(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(low, up, member(layer, "codes"), member(layer, "scale"))
         ctx.per, ctx.rotation = layer.per, layer.rotation
+        ctx.in_8_bits = layer.quantize_grad and not torch.compiler.is_compiling()
         return layer._with_update(input, None if low is None or up is None else LowRank(low, up))
 
     @staticmethod
@@ -88,7 +90,10 @@ class _StraightThrough(torch.autograd.Function):
         low, up, codes, scale = ctx.saved_tensors
         of_input, of_bias, of_low, of_up, _ = ctx.needs_input_grad
         rows, d_input = grad.reshape(-1, grad.shape[-1]), None
-        if of_input:  # by the operator, as Dynamo forbids a backward to make `dequantize`'s checks
+        if of_input and ctx.in_8_bits:
+            weight = unchecked(codes.detach(), scale, ctx.per, grad.dtype, ctx.rotation)
+            d_input = input_gradient(grad, weight, usual_rotation(grad.shape[-1]) if weight.format.integer else None)
+        elif of_input:  # by the operator, as Dynamo forbids a backward to make `dequantize`'s checks
             d_input = grad @ _dequantize(codes.detach(), scale, grad.dtype, group_of(ctx.per), ctx.rotation or 1)
         d_low = grad @ up if of_low else None
         d_up = rows.T @ low.reshape(-1, low.shape[-1]) if of_up else None
@@ -105,6 +110,7 @@ class QuantLinear(torch.nn.Linear):
     __module__ = "onepass.nn"
     _is_hf_initialized = True  # or transformers would give it a new bias after loading
     _was_conv1d = False
+    quantize_grad = False  # whether the input's gradient is an 8-bit GEMM too, from a second copy of the weight
     codes: Tensor
     scale: Tensor
     input_scale: Tensor | None

@@ -51,6 +51,7 @@ def requantize(weight: Quantized, values: Tensor) -> None:
     new = quantize(values.detach().to(weight.device), weight.format.storage, weight.per, rotation=weight.rotation)
     weight.codes.copy_(new.codes)
     weight.scale.copy_(new.scale)
+    torch.autograd.graph.increment_version([weight.codes, weight.scale])  # which a write from a view's op does not
 
 
 class WeightView(Tensor):

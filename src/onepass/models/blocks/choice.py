@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,34 +13,33 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from onepass.models.blocks.direct_reads import read_directly
-from onepass.models.names import ancestry
+from onepass.models.names import ancestry, dotted
+from onepass.models.offloading import is_offloaded_whole, placing_hook
 from onepass.models.trace import PLAIN
 from onepass.nn.linear import is_linear, weight_of
-from onepass.nn.swapping import is_observed
+from onepass.nn.swapping import has_foreign_forward, is_observed
 from onepass.runtime import checks
 from onepass.runtime.compat import modules
 
 _HEAD = re.compile(r"(lm_|mlm_)?heads?(_dist)?|classifier|score|qa_outputs")
+TIED, KEPT_IN_FLOAT32 = "its weight is tied to another module's", "it is kept in float32 in a float16 model"
 
 
 def _matches(name: str, pattern: str) -> bool:
     return bool(name) and (fnmatchcase(name, pattern) or fnmatchcase(name, "*." + pattern))
 
 
-def _patterns(skip: Any, names: Iterable[str]) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold module names or globs, got {type(pattern).__name__}")
+def _patterns(skip: Sequence[str], names: Iterable[str]) -> Sequence[str]:
+    for pattern in skip:
         if not any(_matches(name, pattern) for name in names):
             raise ValueError(f"skip must hold names or globs that match model.named_modules(), got {pattern!r}")
-    return patterns
+    return skip
 
 
 class Choice:
     """`chosen` lists the names that each layer to convert goes by, and `left` the reasons for the others."""
 
-    def __init__(self, model: nn.Module, skip: Any, min_features: int) -> None:
+    def __init__(self, model: nn.Module, skip: Sequence[str], min_features: int) -> None:
         if is_linear(model):
             raise TypeError("model must hold its linear layers, got a bare one: use onepass.nn.QuantLinear(model)")
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -73,6 +73,14 @@ class Choice:
                 return f"skip has {pattern!r}"
         if any(self._modules[above] in self._heads or _HEAD.fullmatch(above.rpartition(".")[2]) for above in line):
             return "it is a head"
+        for above, below in pairwise(line):
+            holder = self._modules[above]
+            if is_offloaded_whole(holder):
+                return f"{type(holder).__name__} is offloaded as a whole"
+            # A layer of PEFT's holds the model's own beside what it trains.
+            own = next((each for each in ("base_layer", "original_module") if each in modules.children(holder)), None)
+            if own and below != dotted(above, own):
+                return "it is part of an adapter"
         return read_directly(self._modules, name)
 
     def _by_nature(self, layer: Any) -> str | None:
@@ -83,15 +91,20 @@ class Choice:
             cls.forward is not nn.Linear.forward or cls.__call__ is not nn.Module.__call__
         ):
             return "it has a forward of its own"
-        if modules.KNOWN and (is_observed(layer) or modules.has_backward_hooks(layer)):
+        observed = (
+            modules.has_forward_hooks(layer) or has_foreign_forward(layer)
+            if placing_hook(layer)
+            else is_observed(layer)
+        )
+        if modules.KNOWN and (observed or modules.has_backward_hooks(layer)):
             return "it has hooks"
         weight = weight_of(layer)
         if weight is None or type(layer.weight) not in PLAIN or weight.dtype not in checks.FLOATS or weight.is_sparse:
             return "its weight is not a plain float tensor"
         if len(self._owners[id(layer.weight)]) > 1:
-            return "its weight is tied to another module's"
+            return TIED
         if self._narrow and weight.dtype == torch.float32:
-            return "it is kept in float32 in a float16 model"
+            return KEPT_IN_FLOAT32
         if min(weight.shape) < max(self._least, 1):
             return f"it has fewer than {max(self._least, 1)} inputs or outputs"
         return "its inputs are not a multiple of 16" if weight.shape[1] % 16 else None

@@ -50,10 +50,14 @@ def _weights_read(cls: Any) -> set[str]:
 
 def read_directly(modules: Mapping[str, nn.Module], name: str) -> str | None:
     """If a module above the layer `name` reads its weight, a reason that says which."""
+    while name.endswith(".base_layer"):  # a wrapper of PEFT's passes its `weight` on
+        name = name.removesuffix(".base_layer")
     line = ancestry(name)[:-1]
     parent = next((above for above in reversed(line) if not isinstance(modules[above], _LISTS)), None)
     for above in line:
         cls: Any = type(modules[above])
+        if cls.__module__.startswith("peft."):  # which reads it only to merge, or for DoRA
+            continue
         if any(f".{name}".endswith(f".{path}") if path else above == parent for path in _weights_read(cls)):
             return f"{cls.__name__} reads its weight directly"
     return None

@@ -3,15 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from onepass.models.blocks.plan import Plan
+from onepass.models.offloading import onloaded
 from onepass.nn import joined, swapping
 from onepass.runtime.compat import modules
 
 
 def _forward(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return None if modules.has_global_forward_hooks() else block._fusion.call(block, args, kwargs)
+    if modules.has_global_forward_hooks():
+        return None
+    if "_hf_hook" not in block.__dict__ or torch.compiler.is_compiling():
+        return block._fusion.call(block, args, kwargs)
+    with onloaded(block):
+        result = block._fusion.call(block, args, kwargs)
+        return type(block).forward(block, *args, **kwargs) if result is None else result
 
 
 def _rejoin(block: Any, *_: Any) -> None:

@@ -141,6 +141,11 @@ without_dispatch_modes = tested("PyTorch", _load_modes, _unchanged, optional=Fal
 is_tracing: Callable[[], bool] = tested("PyTorch", lambda: torch._C._is_tracing, torch.jit.is_tracing)
 
 
+def write_count(tensor: Tensor) -> int:
+    """It grows with each write in place, but for those through `.data` or in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def tensor_without_storage(cls: type, like: Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass whose `__torch_dispatch__` supplies its values."""
     make: Any = Tensor._make_wrapper_subclass
