@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
@@ -27,11 +27,16 @@ def is_offloaded_whole(module: nn.Module) -> bool:
 
 
 @contextmanager
-def onloaded(block: nn.Module) -> Iterator[None]:
-    """Fetch the weights of all that `block` holds, and set their hooks aside, so that it can run fused."""
-    hooked = {module: placing_hook(module) for module in block.modules() if "_hf_hook" in vars(module)}
-    devices = {getattr(hook, "execution_device", None) for hook in hooked.values()}
-    hooked.pop(block, None)
+def onloaded(block: nn.Module, inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Fetch the weights of all that `block` holds, and set their hooks aside, so that it can run fused.
+
+    Where the hooks would also move its `inputs`, or do anything more, they are left to work one by one.
+    """
+    hooked = {
+        inner: placing_hook(inner) for inner in block.modules() if inner is not block and "_hf_hook" in vars(inner)
+    }
+    places = {getattr(hook, "execution_device", None) for hook in hooked.values()}
+    devices = {torch.empty(0, device=place).device for place in places} | {input.device for input in inputs}
     hidden = []
     try:
         for module, hook in hooked.items() if len(devices) == 1 and all(hooked.values()) else ():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -151,6 +152,18 @@ class Plan:
             return None
         parts = self.parts(block, x)
         return None if parts is None else self.run(parts, x, given)
+
+    @cached_property
+    def _last_layer(self) -> list[str]:
+        *_, path = (entry.path for entry in self.members.values() if entry.kind == "linear")
+        return path.split(".")
+
+    def is_placed_by_hooks(self, block: Any) -> bool:
+        """Whether accelerate brings its weights to their device. One layer speaks for all, to save host time."""
+        for name in self._last_layer:
+            if (block := children(block).get(name)) is None:
+                return False
+        return "_hf_hook" in block.__dict__
 
     def joined_layers(self, block: nn.Module) -> list[list[nn.Module | None]]:
         """The groups of layers that one GEMM could serve."""

@@ -15,9 +15,9 @@ from onepass.runtime.compat import modules
 def _forward(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if modules.has_global_forward_hooks():
         return None
-    if "_hf_hook" not in block.__dict__ or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not block._fusion.is_placed_by_hooks(block):
         return block._fusion.call(block, args, kwargs)
-    with onloaded(block):
+    with onloaded(block, [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]):
         result = block._fusion.call(block, args, kwargs)
         return type(block).forward(block, *args, **kwargs) if result is None else result
 
