@@ -128,7 +128,7 @@ BAD = [
     (lambda: ball_pool(CLOUD, ones(2, 5, 3), CLOUD, 1), ValueError, r"queries must have shape \(1, Q, 3\)"),
     (lambda: ball_pool(CLOUD, CLOUD, ones(1, 3, 5), 1), ValueError, r"features must have shape \(1, 5, C\)"),
     (lambda: ball_pool(CLOUD, CLOUD.double(), CLOUD, 1), TypeError, "queries must have dtype float32"),
-    (lambda: ball_pool(CLOUD.long(), CLOUD, CLOUD, 1), TypeError, "points must have dtype float32 or"),
+    (lambda: ball_pool(CLOUD.bool(), CLOUD, CLOUD, 1), TypeError, "points must have dtype float32 or"),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD.to("meta"), 1), ValueError, "features must be on the device of points"),
     (lambda: ball_pool(CLOUD, CLOUD[:, :1].expand(1, 2**31, 3), CLOUD, 1), ValueError, "at most 1073741824 queries"),
     (lambda: ball_pool(CLOUD, CLOUD, CLOUD, 1, reduce="median"), ValueError, "reduce must be .* got 'median'"),

@@ -98,6 +98,21 @@ def test_leaves_stay_small_beside_an_outlier(on_kernels, spoil):
     assert (-boxes[3:6] - boxes[:3]).amax(0).quantile(0.9) < 0.6
 
 
+@pytest.mark.parametrize("kind", ["padding", "zero rows", "mostly padding", "five sites"])
+def test_leaves_stay_small_when_much_of_a_cloud_is_far_away(on_kernels, kind):
+    points, chance = torch.rand(2048, 3, dtype=torch.float32 if "padding" in kind else torch.float64), torch.rand(2048)
+    if kind == "five sites":
+        points += (torch.randn(5, 3, dtype=torch.float64) * 1e7)[(chance * 5).long()]
+    elif kind == "zero rows":
+        points += torch.tensor([637000.0, 4849000, 100])
+        points[chance < 0.1] = 0
+    else:
+        points[chance < (0.1 if kind == "padding" else 0.6)] = -1e10 if kind == "padding" else 1e10
+    boxes = operators.point_tree(on_kernels(points), None)[1][:, :64]
+    sides = (-boxes[3:6] - boxes[:3]).amax(0)
+    assert sides[sides > 0].median() < 0.7  # a leaf of points in any order spans 0.97
+
+
 def test_the_nearest_k_are_not_one_side_of_the_ball(by):
     points = torch.nn.functional.pad(torch.arange(41.0)[:, None], (0, 2))
     assert check(by, [points], [points[20:21]], 100, 3) == [[20, 19, 21]]

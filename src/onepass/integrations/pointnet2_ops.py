@@ -3,7 +3,7 @@
 from onepass.integrations import pointnet2_ops as pointnet2_utils
 """
 
-import ctypes
+import math
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ _NEAR_ORIGIN = 1e-3  # a squared length up to which that library takes a point f
 
 def _three(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        checks.tensor(name, tensor)
+        checks.tensor(name, tensor, indexed.LABELS)
         if tensor.dim() != 3:
             wanted = "(B, C, N)" if name == "features" else "(B, N, 3)"
             raise checks.ShapeError(f"{name} must have shape {wanted}, got {tuple(tensor.shape)}")
@@ -42,6 +42,12 @@ def _pair(**tensors: Tensor) -> tuple[Tensor, Tensor]:
     (name, other), (points, queries) = tensors, (clouds.coordinates(*each) for each in tensors.items())
     checks.companion(other, queries, (points.dtype,), (len(points), queries.shape[1], points.shape[2]), name, points)
     return points, queries
+
+
+def _as_float32(value: float) -> float:
+    """Rounded to 24 bits by Veltkamp's splitting, which torch.compile can follow even for a radius that varies."""
+    scaled = value * (2**29 + 1)
+    return scaled - (scaled - value) if value < 2.0**128 else math.inf
 
 
 def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
@@ -57,7 +63,7 @@ def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
 def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
     """(B, npoint, nsample): the first points strictly inside each ball, then its first again; 0 for an empty ball."""
     (xyz, new_xyz), nsample = _pair(xyz=xyz, new_xyz=new_xyz), checks.count("nsample", nsample, MAX_NEIGHBOURS)
-    single = ctypes.c_float(checks.non_negative("radius", radius)).value  # as that library takes it
+    single = _as_float32(checks.non_negative("radius", clouds.plain_number(radius)))  # as that library takes it
     indices = neighbors.ball_query(xyz, new_xyz, single, nsample, select="first", inclusive=False)
     return torch.where(indices >= 0, indices, indices[..., :1].clamp(min=0)).int()
 
@@ -71,8 +77,11 @@ def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
 
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """(B, C, npoint, nsample), for `idx` (B, npoint, nsample)."""
+    checks.tensor("features", features, indexed.LABELS)
     _three(features=features)
-    indices = indexed.checked_indices(features.transpose(1, 2), idx, name="idx", least=0).flatten(1)[:, None]
+    indices = indexed.checked_indices(
+        features.transpose(1, 2), idx, name="idx", least=0, dtypes=indexed.LABELS
+    ).flatten(1)[:, None]
     # With channels first there are no rows to read whole, and PyTorch's gather is all there is to do.
     return features.gather(2, indices.expand(-1, features.shape[1], -1)).view(*features.shape[:2], *idx.shape[1:])
 

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from onepass.points import clouds, neighbors, operators
+from onepass.points import PointIndex, ball_pool, clouds, neighbors, operators
 from onepass.points.constants import MAX_NEIGHBOURS
 from onepass.runtime import checks
 
 __all__ = ["fps", "knn", "knn_graph", "radius", "radius_graph"]
 
+_LISTED = 1 << 20  # neighbours that may always be listed at once
+
 
 def _points(name: str, value: Tensor) -> Tensor:
-    checks.tensor(name, value)
+    checks.tensor(name, value, (*checks.FLOATS, *clouds.WHOLE))
     value = value.detach()[:, None] if value.dim() == 1 else value.detach()
     if value.dim() != 2 or not 1 <= value.shape[1] <= 3:
         raise checks.ShapeError(f"{name} must have shape (N, 3), (N, 2), (N, 1) or (N,), got {tuple(value.shape)}")
@@ -40,7 +42,7 @@ def _offsets(batch_size: int | None, **batches: tuple[Tensor | None, Tensor]) ->
             if falls or first < 0:
                 raise ValueError(f"{name} must be sorted and not negative, got {falls} falls and a start of {first}")
             top = max(top, last)
-    count = top + 1 if batch_size is None else checks.count("batch_size", batch_size)
+    count = top + 1 if batch_size is None else checks.count("batch_size", clouds.plain_number(batch_size))
     if count <= top:
         raise ValueError(f"batch_size must be above the last cloud's number, {top}, got {count}")
     if count == 1:
@@ -54,6 +56,13 @@ def _offsets(batch_size: int | None, **batches: tuple[Tensor | None, Tensor]) ->
 def _edges(indices: Tensor) -> Tensor:
     rows, columns = (indices >= 0).nonzero().unbind(1)
     return torch.stack([rows, indices[rows, columns]])
+
+
+def _capped(edges: Tensor, most: int, without_loops: bool) -> Tensor:
+    """The first `most` edges of each query."""
+    edges = edges[:, edges[0] != edges[1]].contiguous() if without_loops else edges
+    queries, _ = edges
+    return edges[:, torch.arange(len(queries), device=edges.device) - torch.searchsorted(queries, queries) < most]
 
 
 def _flowing(edges: Tensor, flow: str) -> Tensor:
@@ -74,28 +83,29 @@ def radius(
     ignore_same_index: bool = False,
 ) -> Tensor:
     """(2, E): rows of `y`, over the first rows of `x` that are strictly within `r` of them."""
-    (x, y), most = _pair(x, y), checks.count("max_num_neighbors", max_num_neighbors)
-    r, (ours, theirs) = checks.non_negative("r", r), _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
-    if most < MAX_NEIGHBOURS:
+    (x, y), r = _pair(x, y), checks.non_negative("r", clouds.plain_number(r))
+    most = checks.count("max_num_neighbors", clouds.plain_number(max_num_neighbors))
+    ours, theirs = _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
+    cap = min(most + ignore_same_index, len(x))
+    if cap <= MAX_NEIGHBOURS:
         edges = _edges(
             neighbors.ball_query(
-                x,
-                y,
-                r,
-                most + ignore_same_index,
-                select="first",
-                inclusive=False,
-                point_offsets=ours,
-                query_offsets=theirs,
+                x, y, r, cap, select="first", inclusive=False, point_offsets=ours, query_offsets=theirs
             )
         )
-        if not ignore_same_index:
-            return edges
-    else:
-        starts, found = neighbors.radius_graph(x, y, r, inclusive=False, point_offsets=ours, query_offsets=theirs)
-        edges = torch.stack([torch.repeat_interleave(starts.diff(), output_size=len(found)), found])
-    edges = edges[:, edges[0] != edges[1]].contiguous() if ignore_same_index else edges
-    return edges[:, torch.arange(edges.shape[1], device=x.device) - torch.searchsorted(edges[0], edges[0]) < most]
+        return _capped(edges, most, True) if ignore_same_index else edges
+    # Whole balls are listed and then cut, for so few queries at a time that memory follows the cap.
+    index = PointIndex(x, r, point_offsets=ours)
+    _, counts = ball_pool(index, y, x[:, :0], r, inclusive=False, return_counts=True, query_offsets=theirs)
+    _, sizes = (counts.cumsum(0) // max(len(y) * cap // 8, _LISTED)).unique_consecutive(return_counts=True)
+    parts, first = [x.new_empty((2, 0), dtype=torch.int64)], 0
+    for some in y.split(sizes.tolist()):
+        bounds = None if theirs is None else (theirs - first).clamp(0, len(some))
+        starts, found = neighbors.radius_graph(index, some, r, inclusive=False, query_offsets=bounds)
+        owners = torch.repeat_interleave(starts.diff(), output_size=len(found)) + first
+        parts.append(_capped(torch.stack([owners, found]), most, ignore_same_index))
+        first += len(some)
+    return torch.cat(parts, 1)
 
 
 def radius_graph(
@@ -126,7 +136,7 @@ def knn(
     ours, theirs = _offsets(batch_size, batch_x=(batch_x, x), batch_y=(batch_y, y))
     if cosine:  # between unit vectors, distance has the order of the angle
         x, y = x / x.norm(dim=1, keepdim=True), y / y.norm(dim=1, keepdim=True)
-    return _edges(neighbors.knn(x, y, k, point_offsets=ours, query_offsets=theirs)[1])
+    return _edges(neighbors.knn(x, y, clouds.plain_number(k), point_offsets=ours, query_offsets=theirs)[1])
 
 
 def knn_graph(
@@ -139,7 +149,7 @@ def knn_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    k = checks.count("k", k, MAX_NEIGHBOURS - (not loop))
+    k = checks.count("k", clouds.plain_number(k), MAX_NEIGHBOURS - (not loop))
     edges = knn(x, x, k + (not loop), batch, batch, cosine, num_workers, batch_size)
     return _flowing(edges if loop else edges[:, edges[0] != edges[1]], flow)
 

@@ -6,7 +6,7 @@ ones on a GPU, where checking would need a sync, cause no access outside the ten
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,9 @@ from onepass.points.constants import FAN, MAX_CHANNELS, MAX_POINTS, REDUCTIONS
 from onepass.runtime import backends, checks, layout
 from onepass.runtime.operator import is_plain, watched
 
+_Number = TypeVar("_Number", int, float)
 INTEGERS = (torch.int64, torch.int32)
+WHOLE = (*INTEGERS, torch.int16, torch.int8, torch.uint8)
 
 
 class Sizes(NamedTuple):
@@ -126,9 +128,14 @@ def readable(values: Tensor) -> bool:
     return values.is_cpu and not torch.compiler.is_compiling() and is_plain(values) and not watched()
 
 
+def plain_number(value: _Number | Tensor) -> _Number:
+    """Other libraries take a tensor of one value for a number. On a GPU, reading it waits for the device."""
+    return cast(_Number, value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)
+
+
 def coordinates(name: str, value: Tensor) -> Tensor:
-    """Checked, and in float32 if they came in 16 bits."""
-    checks.tensor(name, value)
+    """Checked. Floats of 16 bits become float32, and integers float64."""
+    checks.tensor(name, value, (*checks.FLOATS, *WHOLE))
     if value.dim() not in (2, 3) or value.shape[-1] not in (2, 3):
         count = name[0].upper()
         raise checks.ShapeError(
@@ -136,6 +143,8 @@ def coordinates(name: str, value: Tensor) -> Tensor:
         )
     if math.prod(value.shape[:-1]) > MAX_POINTS:
         raise checks.ShapeError(f"{name} must hold at most {MAX_POINTS} {name}, got {math.prod(value.shape[:-1])}")
+    if not value.is_floating_point():
+        return value.double()
     if value.dtype.itemsize == 2 and not torch.compiler.is_compiling():
         backends.warn_once(f"onepass got {value.dtype} coordinates, too coarse to tell near points apart", UserWarning)
     return value.float() if value.dtype.itemsize == 2 else value
@@ -206,8 +215,8 @@ def check_match(points: Tensor, point_bounds: Tensor | None, queries: Tensor, qu
         raise checks.ShapeError(f"query_offsets must describe as many clouds as point_offsets, {ours}, got {theirs}")
 
 
-def check_features(features: Tensor, points: Tensor) -> None:
-    checks.tensor("features", features)
+def check_features(features: Tensor, points: Tensor, dtypes: tuple[torch.dtype, ...] = checks.FLOATS) -> None:
+    checks.tensor("features", features, dtypes)
     if features.shape[:-1] != points.shape[:-1]:
         wanted = ", ".join(map(str, (*points.shape[:-1], "C")))
         raise checks.ShapeError(f"features must have shape ({wanted}), got {tuple(features.shape)}")

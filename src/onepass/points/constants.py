@@ -18,7 +18,10 @@ seven rows, the low corner, the negated high corner and the lowest row inside. T
 never changes the order of two distances, so a box's distance, worked out as a point's is, bounds all inside it exactly.
 
 The curve only decides speed. Half of its range covers the bulk of a sample of the cloud, and the other half squeezes in
-all the rest, so an outlier costs nothing.
+all the rest, so an outlier costs nothing. Before that, vast gaps in the sample are closed along each axis, or sites far
+apart, and padding at 1e10, would leave each site in one cell of the curve. A cloud's *frame* holds all this: the centre
+of the bulk, half its longest side, the margin that is left on each side of a gap, and for each axis the number of gaps
+and then the two ends of each.
 """
 
 WIDTH_MARGIN = 1 + 2.0**-9  # covers the rounding of the predicate (2**-22) and of two cell numbers (2**-11)
@@ -34,6 +37,11 @@ MIN_BITS = 7
 FAN, FAN_BITS = 32, 5
 SAMPLE, TRIMMED = 64, 32  # one in TRIMMED of the sample is left out at each end of each axis
 GOLDEN = 40503  # 2**16 over the golden ratio: its multiples spread the sample without falling into step with a scan
+MARGIN = 128  # times the sample's spacing, which is the median distance from one of its points to the nearest other
+VAST = 8  # margins across a gap that is closed to three
+GAPS = 12  # that are closed on one axis, at most
+FRAME_HALF, FRAME_MARGIN, FRAME_GAPS, AXIS_GAPS = 3, 4, 5, 1 + 2 * GAPS
+FRAME = FRAME_GAPS + 3 * AXIS_GAPS
 
 NOBODY = 2**31 - 1  # a row after all others
 REDUCTIONS = ("max", "min", "mean", "sum")

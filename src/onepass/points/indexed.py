@@ -13,15 +13,22 @@ from onepass.points.neighbors import nearest
 from onepass.runtime import checks
 from onepass.runtime.layout import compute_type
 
+LABELS = (*checks.FLOATS, *clouds.WHOLE, torch.bool)
+
 
 def checked_indices(
-    features: Tensor, indices: Tensor, flat: bool = False, name: str = "indices", least: int = -1
+    features: Tensor,
+    indices: Tensor,
+    flat: bool = False,
+    name: str = "indices",
+    least: int = -1,
+    dtypes: tuple[torch.dtype, ...] = checks.FLOATS,
 ) -> Tensor:
     """As int64. Their values are checked too where that needs no sync."""
-    checks.tensor("features", features)
+    checks.tensor("features", features, dtypes)
     if features.dim() not in (2, 3):
         raise checks.ShapeError(f"features must have shape (B, P, C) or (P, C), got {tuple(features.shape)}")
-    clouds.check_features(features, features)
+    clouds.check_features(features, features, dtypes)
     checks.tensor(name, indices, clouds.INTEGERS)
     checks.same_device(name, indices, "features", features)
     if flat and indices.dim() != 1:
@@ -40,12 +47,27 @@ def _check_rows(count: int) -> None:
         raise checks.ShapeError(f"indices must ask for at most {MAX_POINTS} rows of results, got {count}")
 
 
+def _gathered_labels(labels: Tensor, indices: Tensor) -> Tensor:
+    """By PyTorch's gather. There is no NaN to read at a wrong index, so that gives zeros too."""
+    *batch, P, C = labels.shape
+    flat = indices.reshape(*batch, math.prod(indices.shape[len(batch) :]), 1)
+    if P == 0:
+        return labels.new_zeros(*indices.shape, C)
+    rows = labels.gather(-2, flat.clamp(0, P - 1).expand(*flat.shape[:-1], C))
+    return rows.masked_fill((flat < 0) | (flat >= P), 0).view(*indices.shape, C)
+
+
 def gather_neighbors(features: Tensor, indices: Tensor) -> Tensor:
-    """The rows of `features` (B, P, C) at `indices` (B, ...), as (B, ..., C); zeros at -1. Packed batches drop B."""
+    """The rows of `features` (B, P, C) at `indices` (B, ...), as (B, ..., C); zeros at -1. Packed batches drop B.
+
+    `features` may also be integer or boolean labels.
+    """
     checks.tensor("indices", indices, clouds.INTEGERS)
     _check_rows(indices.numel())  # before their values are read, which would expand them
-    indices = checked_indices(features, indices)
-    return operators.gathered(features, indices)
+    indices = checked_indices(features, indices, dtypes=LABELS)
+    return (
+        operators.gathered(features, indices) if features.is_floating_point() else _gathered_labels(features, indices)
+    )
 
 
 def pool_neighbors(features: Tensor, indices: Tensor, reduce: str = "max", *, offsets: Tensor | None = None) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from onepass.points import clouds, plan
 from onepass.points.clouds import Batch, Tree
-from onepass.points.constants import FAN, GOLDEN, NOBODY, SAMPLE, TRIMMED
-from onepass.points.cpu.batches import FlatBatch, Point, coordinates, flat_batch, located, rows_of, squared
+from onepass.points.constants import FAN, FRAME, FRAME_HALF, NOBODY, SAMPLE
+from onepass.points.cpu.batches import FlatBatch, Point, flat_batch, located, squared
+from onepass.points.cpu.frames import closed, tree_frames
 from onepass.runtime import control, layout
 from onepass.runtime.cpu.compile import Array, array, kernel
 from onepass.runtime.cpu.lanes import Vector, lesser, peek, splat
@@ -64,29 +65,9 @@ def enclose(records: Table, start: int, stop: int, boxes: Table, at: int) -> Non
     field(boxes, 6, at, 1)[0] = float_of(like(lowest, bits_of(xs[0])))
 
 
-@kernel
-def tree_frames(begin: int, end: int, points: FlatBatch, frames: Array) -> None:
-    """The centre of the bulk of each cloud, and half its longest side."""
-    memory, (values,) = workspace(0.0, SAMPLE, (True,))
-    for cloud in range(begin, end):
-        (first, last), frame = rows_of(points, cloud), row(frames, cloud, 4, 4)
-        frame[3] = 1e-30
-        for axis in range(3):
-            count = 0
-            for turn in range(SAMPLE if first < last else 0):
-                point, at = coordinates(points, first + ((turn * GOLDEN & 0xFFFF) * (last - first) >> 16)), count
-                if point.x == point.x:
-                    while at and values[at - 1] > point[axis] / 2:
-                        values[at], at = values[at - 1], at - 1
-                    values[at], count = point[axis] / 2, count + 1
-            low, high = values[count // TRIMMED], values[max(count - 1 - count // TRIMMED, 0)]
-            frame[axis], frame[3] = low + high, max(frame[3], high - low)
-    release(memory)
-
-
 @inline
-def _cell(coordinate: float, centre: float, half: float, bits: int) -> np.int64:
-    scaled = (coordinate - centre) / half
+def _cell(coordinate: float, frame: Array, axis: int, bits: int) -> np.int64:
+    scaled = (closed(coordinate, frame, axis) - frame[axis]) / frame[FRAME_HALF]
     squeezed = scaled if abs(scaled) <= 1 else (-2 if scaled < 0 else 2) - 1 / scaled
     return min(np.int64((squeezed + 2) * (1 << bits - 2)), np.int64((1 << bits) - 1))
 
@@ -113,11 +94,11 @@ def tree_keys(begin: int, end: int, points: FlatBatch, frames: Array, keys: Arra
         mine = keys[start : min(start + _CHUNK, end)]
         for i in range(len(mine)):
             cloud, x, y, z = located(points, start + i)
-            mine[i], frame = 2 * cloud + (x != x) << 3 * bits, row(frames, cloud, 4, 4)
+            mine[i], frame = 2 * cloud + (x != x) << 3 * bits, row(frames, cloud, FRAME, FRAME)
             xs[i] = ys[i] = zs[i] = high[i] = low[i] = 0
             if x == x:
-                xs[i], ys[i] = _cell(x, frame[0], frame[3], bits), _cell(y, frame[1], frame[3], bits)
-                zs[i] = _cell(z, frame[2], frame[3], bits)
+                xs[i], ys[i] = _cell(x, frame, 0, bits), _cell(y, frame, 1, bits)
+                zs[i] = _cell(z, frame, 2, bits)
         for level in range(bits - 1, -1, -1):
             _descend(xs, ys, zs, high if level >= 10 else low, level)
         for i in range(len(mine)):
@@ -159,7 +140,7 @@ def _build(batch: Batch, tree: Tree) -> None:
     size = batch.size
     if size.rows == 0 or size.clouds == 0:
         return
-    points, frames, keys = flat_batch(batch), np.empty(4 * size.clouds), np.empty(size.rows, np.int64)
+    points, frames, keys = flat_batch(batch), np.empty(FRAME * size.clouds), np.empty(size.rows, np.int64)
     spread(tree_frames, size.clouds, SAMPLE * SAMPLE, points, frames)
     spread(tree_keys, size.rows, 100, points, frames, keys, plan.curve_bits(size.clouds))
     control.note_kernel("sort", "PyTorch's stable sort", {})

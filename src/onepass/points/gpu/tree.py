@@ -11,19 +11,17 @@ from onepass.points.gpu.batches import (
     NOBODY,
     Point,
     bits_of,
-    coordinates,
     located,
     row_in,
-    rows_of,
     squared,
     tag_of,
 )
+from onepass.points.gpu.frames import FRAME, FRAME_HALF, closed, tree_frames
 from onepass.runtime import control, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
 
 FAN, FAN_BITS = tl.constexpr(constants.FAN), tl.constexpr(constants.FAN_BITS)
-_SAMPLE, _TRIMMED, _GOLDEN = (tl.constexpr(value) for value in (constants.SAMPLE, constants.TRIMMED, constants.GOLDEN))
 
 
 @triton.jit
@@ -50,34 +48,6 @@ def corners(x: tl.tensor, y: tl.tensor, z: tl.tensor, real: tl.tensor) -> tl.tup
     for i in tl.static_range(6):
         box += (tl.where(real, sides[i], float("inf")),)
     return box
-
-
-@triton.jit(do_not_specialize=["clouds", "width", "rows"])
-def tree_frames(
-    points: tl.tensor,
-    bounds: tl.tensor,
-    frames: tl.tensor,
-    clouds: tl.tensor,
-    width: tl.tensor,
-    rows: tl.tensor,
-    AXES: tl.constexpr,
-    PACKED: tl.constexpr,
-) -> None:
-    """The centre of the bulk of a cloud, and half its longest side."""
-    begin()
-    first, last = rows_of(bounds, Sizes(clouds, width, rows), tl.program_id(0), PACKED)
-    turns = (tl.arange(0, _SAMPLE) * _GOLDEN & 0xFFFF).to(tl.int64)
-    sample = coordinates(points, tl.minimum(first + (turns * (last - first) >> 16), rows - 1), AXES)
-    real, frames = sample.x == sample.x, frames + 4 * tl.program_id(0).to(tl.int64)
-    box, trimmed, ends = corners(sample.x, sample.y, sample.z, real), tl.sum(real.to(tl.int32)) // _TRIMMED, ()
-    for side in tl.static_range(6):
-        reached = tl.sum((box[side][:, None] <= box[side][None, :]).to(tl.int32), 0)
-        ends += (tl.min(tl.where(reached > trimmed, box[side], float("inf"))) * 0.5,)
-    for axis in tl.static_range(3):
-        tl.store(frames + axis, ends[axis] - ends[3 + axis])
-    low_x, low_y, low_z, minus_high_x, minus_high_y, minus_high_z = ends
-    half = tl.maximum(tl.maximum(-minus_high_x - low_x, -minus_high_y - low_y), -minus_high_z - low_z)
-    tl.store(frames + 3, tl.maximum(half, 1e-30))
 
 
 @triton.jit
@@ -115,9 +85,10 @@ def tree_keys(
     row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), rows - 1)
     place = located(points, bounds, Sizes(clouds, width, rows), row, AXES, PACKED)
     point, cells = Point(place.x, place.y, place.z), ()
-    frames += 4 * place.cloud.to(tl.int64)
+    frames += FRAME * place.cloud.to(tl.int64)
     for axis in tl.static_range(3):
-        scaled = ((point[axis] - tl.load(frames + axis)) / tl.load(frames + 3)).to(tl.float32)
+        moved = closed(tl.where(place.x == place.x, point[axis], 0.0), frames, axis)
+        scaled = ((moved - tl.load(frames + axis)) / tl.load(frames + FRAME_HALF)).to(tl.float32)
         squeezed = tl.where(tl.abs(scaled) <= 1, scaled, tl.where(scaled < 0, -2.0, 2.0) - 1 / scaled)
         cell = tl.where(squeezed == squeezed, (squeezed + 2) * (1 << bits - 2).to(tl.float32), 0.0).to(tl.int32)
         cells += (tl.minimum(cell, (1 << bits) - 1),)
@@ -171,7 +142,7 @@ def _launches(index: int, size: Sizes, axes: int, strides: tuple[int, int]) -> t
     bits, kind = plan.curve_bits(size.clouds), {"AXES": axes, "PACKED": size.width == 0}
     reason = f"a Hilbert curve of {bits} bits an axis"
     launches = [
-        Launch(tree_frames, index, (size.clouds,), reason, *size, **kind),
+        Launch(tree_frames, index, (size.clouds,), reason, *size, **kind, num_warps=16),
         Launch(tree_keys, index, (layout.cdiv(size.rows, 256),), reason, *size, bits, **kind, BLOCK=256),
     ]
     source, count, target = 0, size.rows, 0
@@ -189,7 +160,7 @@ def _build(batch: Batch, tree: Tree) -> None:
         return
     strides = records.stride(0), boxes.stride(0)
     frame, key, leaves, *levels = _launches(points.get_device(), size, points.shape[-1], strides)
-    frames, keys = points.new_empty(size.clouds, 4), points.new_empty(size.rows, dtype=torch.int64)
+    frames, keys = points.new_empty(size.clouds, constants.FRAME), points.new_empty(size.rows, dtype=torch.int64)
     frame(points, bounds, frames)
     key(points, bounds, frames, keys)
     control.note_kernel("sort", "PyTorch's stable sort", {})
