@@ -658,6 +658,38 @@ def test_the_command_writes_a_folder_that_loads(source, tmp_path):
     assert model.model.layers[0].mlp.up_proj.codes.dtype == FP8
 
 
+def test_the_command_never_holds_two_layers_in_floats(source, tmp_path, monkeypatch):
+    from onepass.models.libraries.loading import Loading
+
+    def watched(self, model, *args):
+        floats = [layer for layer in model.model.layers.modules() if type(layer) is nn.Linear]
+        held.append(sum(not layer.weight.is_meta for layer in floats))
+        return convert(self, model, *args)
+
+    held, convert = [], Loading.convert
+    monkeypatch.setattr(Loading, "convert", watched)
+    assert quantize(source, tmp_path / "out", "--min-features", 64)[0] == 0 and held == [0] * 7
+    assert "quantization_config" not in (tmp_path / "out" / "config.json").read_text()
+
+
+@pytest.mark.parametrize("format", ["pretrained", "compressed-tensors"])
+def test_the_commands_other_formats(source, tmp_path, format):
+    from transformers import AutoModelForCausalLM
+
+    options = "--dtype", "int8", "--min-features", 64, "--format", format
+    assert quantize(source, out := tmp_path / "out", *options)[0] == 0 and (out / "vocab.txt").exists()
+    wanted = AutoModelForCausalLM.from_pretrained(source)
+    onepass.quantize_model(wanted, INT8, min_features=64, rotate=format == "pretrained")
+    onepass.load_quantized(model := llama("meta"), out, device=DEVICE)
+    assert (
+        torch.equal(logits(model), logits(wanted.to(DEVICE)))
+        and model.lm_head.weight is model.model.embed_tokens.weight
+    )
+    if format == "pretrained":
+        assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(out).to(DEVICE)), logits(wanted))
+    assert "must be a folder" in quantize(source, tmp_path / "one.safetensors", *options)[1]
+
+
 def test_the_command_overwrites_nothing_and_leaves_nothing_after_an_error(source, tmp_path):
     (tmp_path / "link").symlink_to(source)
     (tmp_path / "empty").mkdir()

@@ -7,7 +7,7 @@ from enum import StrEnum
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -20,8 +20,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 import onepass
 from onepass.bench import gemm, report, run
 from onepass.checkpoints import pretrained, staging
-from onepass.models.report import Report
-from onepass.nn.linear import QuantLinear, weight_of
+from onepass.nn.linear import QuantLinear
 from onepass.runtime import backends
 from onepass.runtime.device import facts
 
@@ -134,6 +133,12 @@ class Codes(StrEnum):
     int8 = "int8"
 
 
+class Formats(StrEnum):
+    onepass = "onepass"
+    pretrained = "pretrained"
+    compressed_tensors = "compressed-tensors"
+
+
 class Floats(StrEnum):
     bfloat16 = "bfloat16"
     float16 = "float16"
@@ -151,21 +156,31 @@ def _new_path(out: Path, model: str) -> Path:
     return place
 
 
-def _convert(model: torch.nn.Module, dtype: torch.dtype, skip: list[str], min_features: int) -> Report:
+def _converted(source: str, subfolder: str, folder: Path, conversion: pretrained.Conversion) -> Any:
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task("Converting", total=sum(weight_of(module) is not None for module in model.modules()))
-        seen = set()
+        task, seen = progress.add_task(f"Converting on {conversion.device}", total=None), set()
 
         def count(module: torch.nn.Module, *_: object) -> None:
             if isinstance(module, QuantLinear):
-                seen.add(module)
+                seen.add(id(module))
                 progress.update(task, completed=len(seen))
 
         with register_module_buffer_registration_hook(count):
-            done = onepass.quantize_model(model, dtype, skip=skip, min_features=min_features)
-        progress.update(task, total=len(seen))
-    return done
+            model = pretrained.load(source, subfolder, folder, conversion)
+        layers = sum(isinstance(module, QuantLinear) for module in model.modules())
+        progress.update(task, total=layers, completed=layers)
+    return model
+
+
+def _write(model: Any, format: Formats, companions: Path, folder: Path) -> None:
+    pretrained.copy_companions(companions, folder)
+    if format == Formats.pretrained:
+        model.save_pretrained(folder)
+        return
+    if format == Formats.onepass:
+        pretrained.write_plain_config(model, folder)
+    onepass.save_quantized(model, folder, format=format.value)
 
 
 @app.command()
@@ -179,21 +194,36 @@ def quantize(
     skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave this layer. May be repeated.")] = None,
     min_features: Annotated[int, typer.Option(min=0, help="Leave layers with fewer inputs or outputs.")] = 256,
     subfolder: Annotated[str, typer.Option(metavar="NAME", help="Which model of a pipeline.")] = "",
+    format: Annotated[
+        Formats, typer.Option(help="For load_quantized; for from_pretrained; or for vLLM and plain transformers.")
+    ] = Formats.onepass,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
 ) -> None:
-    """Convert a model's linear layers to 8 bits, and save it for onepass.load_quantized."""
+    """Convert a model's linear layers to 8 bits as they are read, and save it."""
     place, console = _new_path(out, model), Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    alone = place.suffix == ".safetensors"
+    if alone and format != Formats.onepass:
+        raise typer.BadParameter(f"it must be a folder for --format {format}, got {out}", param_hint="OUT")
+    settings = {"dtype": dtype.value, "skip": skip or [], "min_features": min_features}
+    settings["rotate"] = format != Formats.compressed_tensors  # which cannot say that
+    gpu = torch.cuda.is_available() and not cpu and find_spec("accelerate") is not None  # for a device map
+    device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
     try:
         folder = pretrained.companions(model, subfolder)
-        loaded = pretrained.load(model, subfolder, folder, getattr(torch, rest) if rest else None)
-        done = _convert(loaded, torch.int8 if dtype == Codes.int8 else torch.float8_e4m3fn, skip or [], min_features)
-        console.print(str(done))
+        conversion = pretrained.Conversion(settings, getattr(torch, rest) if rest else None, device)
+        try:
+            loaded = _converted(model, subfolder, folder, conversion)
+        except torch.OutOfMemoryError:
+            console.print("The converted model does not fit on the GPU, so it is converted on the CPU.")
+            loaded = _converted(model, subfolder, folder, conversion._replace(device=torch.device("cpu")))
+        console.print(str(loaded.hf_quantizer.report))
         if not any(isinstance(module, QuantLinear) for module in loaded.modules()):
             raise ValueError("no layer was converted; see --min-features and --skip")
-        alone = place.suffix == ".safetensors"
         with (staging.staged if alone else staging.staged_folder)(place) as staged:
-            if not alone:
-                pretrained.copy_companions(loaded, folder, staged)
-            onepass.save_quantized(loaded, staged)
+            if alone:
+                onepass.save_quantized(loaded, staged)
+            else:
+                _write(loaded, format, folder, staged)
             _new_path(out, model)  # converting takes long enough for something to appear there
     except typer.BadParameter:
         raise

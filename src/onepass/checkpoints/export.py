@@ -33,8 +33,8 @@ def _check_layer(name: str, layer: QuantLinear) -> None:
         raise ValueError(f'{name} was a Conv1D, which compressed-tensors does not quantise: save with format="onepass"')
     if layer.rotation:
         raise ValueError(
-            f"{name} is rotated, which compressed-tensors cannot say: convert with torch.float8_e4m3fn, or for INT8"
-            f" with QuantLinear(linear, torch.int8, rotation=None), {_OTHERWISE}"
+            f"{name} is rotated, which compressed-tensors cannot say: convert with torch.float8_e4m3fn, or to INT8"
+            f" with rotate=False, {_OTHERWISE}"
         )
     if layer.weight.format == E5M2:
         raise ValueError(

@@ -36,13 +36,16 @@ class _Load:
         self.model, self.files, self.device, self.report = model, files, device, Report()
         self.modules, self.slots = modules_of(model), slots_of(model)
         self.twin = cache(partial(buffers.skeleton, model))
-        self.native = any(native.KEY in metadata for metadata in files.metadata)
+        ties = dict(getattr(model, "all_tied_weights_keys", None) or {})
+        ours = any(native.KEY in metadata for metadata in files.metadata)
+        self.native = ours or native.is_from_save_pretrained(files)
         if self.native:
-            self.layers, self.tied, self.fused = native.describe(files)
+            contents = native.describe(files) if ours else native.describe_pretrained(files, ties)
+            self.layers, self.tied, self.fused = contents
         else:
             self.layers = renamed(model, files, foreign.describe(files, self.modules), self._wanted())
             self._drop_disowned()
-            self.tied = dict(getattr(model, "all_tied_weights_keys", None) or {})
+            self.tied = ties
             self.fused = bool(self.layers)
         self.per: dict[str, Per] = {name: self._check_layer(name, layer) for name, layer in self.layers.items()}
         self.sources = self._check_rest()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from onepass.checkpoints.checksums import checksum
 from onepass.checkpoints.files import WEIGHTS, Files, PathLike, json_object, parse_json, write
 from onepass.checkpoints.layers import Layer
 from onepass.checkpoints.slots import modules_of, once_each, slots_of
+from onepass.models.libraries.stored import read_layers
 from onepass.models.names import dotted
 from onepass.models.trace import is_swapped
 from onepass.nn.linear import QuantLinear
@@ -74,6 +76,28 @@ def describe(files: Files) -> Contents:
             raise files.error(str(key), f"is missing, and {alias} is tied to it")
         files.keys.setdefault(alias, files.keys[key])
     return Contents({name: _layer(files, name, settings) for name, settings in layers.items()}, tied, bool(fused))
+
+
+def is_from_save_pretrained(files: Files) -> bool:
+    """There, an 8-bit layer's settings take the place of its weight."""
+    settings = (key.removesuffix("codes") + "weight" for key in files.keys if key.endswith(".codes"))
+    return any(key in files.keys and files.kind(key) == "U8" for key in settings)
+
+
+def describe_pretrained(files: Files, ties: dict[str, str]) -> Contents:
+    """`ties` are those that the model declares, whose tensors `save_pretrained` leaves out."""
+    try:
+        found = read_layers({stored.path for stored in files.keys.values()})
+    except ValueError as error:
+        raise ValueError(f"{files.path}: {error}") from None
+    layers = {}
+    for name, stored in found.items():
+        per = next(text for text, per in _PER.items() if per == stored.per)
+        settings = {"per": per, "inputs": stored.inputs, "rotation": stored.rotation, "dtype": "float32"}
+        layers[name] = replace(_layer(files, name, settings), dtype=None)
+        for leaf in "weight", "rotation":
+            files.keys.pop(dotted(name, leaf), None)
+    return Contents(layers, {alias: key for alias, key in ties.items() if alias not in files.keys}, fused=True)
 
 
 def _layer(files: Files, name: str, settings: Any) -> Layer:

@@ -1,9 +1,10 @@
 """A transformers or diffusers model, by name or folder, and the small files that must travel with its weights."""
 
 import importlib
+import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +26,14 @@ def companions(source: str, subfolder: str) -> Path:
     return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=deeper), subfolder)
 
 
-def load(source: str, subfolder: str, folder: Path, dtype: torch.dtype | None) -> Any:
+class Conversion(NamedTuple):
+    settings: dict[str, Any]  # of `OnepassConfig`
+    rest: torch.dtype | None  # the type of what stays in floats
+    device: torch.device
+
+
+def load(source: str, subfolder: str, folder: Path, conversion: Conversion) -> Any:
+    """The model, with each layer converted as its weight is read."""
     if (folder / "model_index.json").exists():
         raise ValueError("it is a pipeline: choose one of its models, as with --subfolder transformer")
     if not (path := folder / "config.json").is_file():
@@ -37,10 +45,14 @@ def load(source: str, subfolder: str, folder: Path, dtype: torch.dtype | None) -
     name = config.get("_class_name") or (config.get("architectures") or ["AutoModel"])[0]
     if not hasattr(library, name):
         raise ValueError(f"it must be a model that {library.__name__} {library.__version__} has, got {name}")
-    # diffusers would widen everything to float32.
-    options = (
-        {"dtype": dtype or "auto"} if library.__name__ == "transformers" else {"torch_dtype": dtype or torch.bfloat16}
-    )
+    integration = importlib.import_module(f"onepass.models.libraries.{library.__name__}")
+    options = {"quantization_config": integration.OnepassConfig(**conversion.settings)}
+    if library.__name__ == "transformers":
+        options["dtype"] = conversion.rest or "auto"
+    else:  # which would widen everything to float32
+        options["torch_dtype"] = conversion.rest or torch.bfloat16
+    if conversion.device.type != "cpu":
+        options["device_map"] = {"": conversion.device}
     model, about = getattr(library, name).from_pretrained(
         source, subfolder=subfolder, output_loading_info=True, **options
     )
@@ -49,9 +61,16 @@ def load(source: str, subfolder: str, folder: Path, dtype: torch.dtype | None) -
     return model
 
 
-def copy_companions(model: Any, folder: Path, out: Path) -> None:
+def copy_companions(folder: Path, out: Path) -> None:
     for path in (path for pattern in _COMPANIONS for path in folder.glob(pattern)):
         if path.is_file() and not path.name.endswith(".index.json"):
             shutil.copyfile(path, out / path.name)
-    if hasattr(model.config, "save_pretrained"):  # which records the dtype, as transformers builds models in it
+
+
+def write_plain_config(model: Any, out: Path) -> None:
+    """With the dtype, in which transformers builds models, and with nothing that `from_pretrained` would act on."""
+    if hasattr(model.config, "save_pretrained"):
         model.config.save_pretrained(out)
+        config = read_json(path := out / "config.json")
+        config.pop("quantization_config", None)
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
