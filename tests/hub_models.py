@@ -26,6 +26,13 @@ def language_model(name="Llama", kind="ForCausalLM", **options):
     return varied(getattr(library, name + kind)(getattr(library, name + "Config")(**sizes | options)))
 
 
+def word_tokenizer():
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate("_?abcd")}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
+
+
 def flux(heads=4):
     sizes = dict(in_channels=16, num_layers=1, num_single_layers=2, attention_head_dim=16, num_attention_heads=heads)
     widths = dict(joint_attention_dim=32, pooled_projection_dim=32, axes_dims_rope=(4, 6, 6))
@@ -38,6 +45,13 @@ def flux_pipeline(transformer):
     pipeline = library.FluxPipeline(library.FlowMatchEulerDiscreteScheduler(), transformer=transformer, **absent)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def image_pipeline():
+    """One that can be loaded with nothing more said, as all its parts are there."""
+    library = pytest.importorskip("diffusers")
+    transformer = library.DiTTransformer2DModel(4, 64, num_layers=1, sample_size=4, num_embeds_ada_norm=4)
+    return library.DiTPipeline(transformer, library.AutoencoderKL(), library.DDIMScheduler())
 
 
 def drawn(pipeline, steps=2):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hub_models
 import laspy
 import numpy as np
 import pytest
@@ -187,6 +188,10 @@ def given(page, tmp_path, monkeypatch):
         assert page.name == "lora.md" or command("quantize", "plain", "gpt2-int8")[0] == 0
         onepass.lora.add(other := copy.deepcopy(model), "q_proj")
         onepass.lora.save(other, "my-adapter")
+    if page.name in ("README.md", "quantize.md"):  # a folder with a model's name stands in for it
+        for each in hub_models.language_model(hidden_size=256, intermediate_size=256), hub_models.word_tokenizer():
+            each.save_pretrained("HuggingFaceTB/SmolLM2-135M")
+        hub_models.image_pipeline().save_pretrained("my-pipeline")
     if page.name != "distributed.md":
         yield names if "model" in names else {}
         return

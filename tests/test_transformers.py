@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 import torch
-from hub_models import DEVICE, IDS, SMALL, error, language_model, layers_of, output
+from hub_models import DEVICE, IDS, SMALL, error, language_model, layers_of, output, word_tokenizer
 from oracles import same_bits
 from safetensors.torch import load_file, load_model, save_file, save_model
 
@@ -172,13 +172,6 @@ def test_the_public_methods_of_a_model(tmp_path):
     model.dequantize().save_pretrained(tmp_path)
     plain = type(model).from_pretrained(tmp_path, device_map=DEVICE)
     assert not layers_of(plain) and error(output(plain)[..., :50], true) < 0.1
-
-
-def word_tokenizer():
-    tokenizers = pytest.importorskip("tokenizers")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate("_?abcd")}, "?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
 
 
 def test_a_pipeline(tmp_path):
