@@ -1,9 +1,9 @@
-"""The kinds of product that configurations are built and run for."""
+"""The kinds of GEMM that configurations are built and run for."""
 
 import torch
 from oracles import CODES
 
-from onepass.gemm.gpu import launcher
+from onepass.gemm.problem import describe
 from onepass.quant.constants import group_of
 
 E4M3, _, INT8 = CODES
@@ -28,4 +28,4 @@ def problem_of(kind):
     a_type, a_per, w_type, w_per, options = KINDS[kind]
     out = options.get("quantize_to") or options.get("out_dtype", torch.bfloat16)
     operands = a_type, group_of(a_per), w_type, group_of(w_per)
-    return launcher.describe(*operands, options.get("activation"), out, False, "residual" in options)
+    return describe(*operands, options.get("activation"), out, False, "residual" in options)

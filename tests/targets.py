@@ -16,18 +16,21 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITCallable
 
 from onepass.runtime import backends, device
+from onepass.runtime.compat import triton as private
 from onepass.runtime.gpu import launch
 
 DEVICES = {
     gpu.arch: gpu
     for gpu in [
         device.Device("sm_80", 108), device.Device("sm_86", 82), device.Device("sm_89", 128),
-        device.Device("sm_90", 132), device.Device("sm_120", 170), device.Device("gfx1030", 40),
+        device.Device("sm_90", 132), device.Device("sm_100", 148), device.Device("sm_120", 170),
+        device.Device("sm_121", 48), device.Device("gfx1030", 40),
         device.Device("gfx1100", 48), device.Device("gfx1151", 20), device.Device("gfx1201", 32),
         device.Device("gfx942", 304, warp=64),
     ]
 }  # fmt: skip
-SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99}  # every AMD chip here has 64
+# Every AMD chip here has 64.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "sm_121": 99}
 
 
 @dataclass
@@ -74,9 +77,10 @@ def pretend(arch):
     """From here on, Triton calls on CPU tensors compile for `arch` and run nothing. Returns the list they add to."""
     built = []
 
-    def compile_only(self, key, addresses, tensors):
-        kernel = self.kernel.run(*self.operands(tensors), *self.scalars, grid=self.grid, warmup=True, **self.options)
-        built.append(Built(self.kernel.__name__, self.constants, kernel))
+    def compile_only(self, *tensors):
+        built.append(
+            Built(self.kernel.function.__name__, self.kernel.constants, self._compile(self._arguments(tensors)))
+        )
 
     gc.disable()
     quicker.front_end()
@@ -86,5 +90,7 @@ def pretend(arch):
     triton.runtime.driver.set_active(_Driver(DEVICES[arch]))
     device.facts = lambda index: DEVICES[arch]
     backends.obstacle = lambda name, where: None
-    launch.Launch._start = compile_only
+    launch.Launch._dispatch = compile_only
+    private.load = lambda compiled: None
+    private.launcher = lambda compiled, descriptors: None
     return built

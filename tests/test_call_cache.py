@@ -7,8 +7,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import onepass
+from onepass.gemm import dynamic
 from onepass.norm import ops
-from onepass.runtime import call_cache
+from onepass.runtime import cached_call, call_cache, compat
+
+cached = pytest.mark.skipif(not compat.FAST_PATH, reason="the plain path caches no call")
 
 
 @pytest.fixture
@@ -19,8 +22,9 @@ def learnt(on_kernels):
     return x, weight, bias
 
 
+@cached
 def test_a_repeated_call_is_not_checked_again(learnt, monkeypatch):
-    monkeypatch.setattr(ops._norm.__self__, "_settle", None)
+    monkeypatch.setattr(ops._norm.__self__, "_validate", None)
     x, weight, bias = (tensor + 1 for tensor in learnt)
     assert_close(onepass.layer_norm(x, (8,), weight, bias), F.layer_norm(x, (8,), weight, bias))
 
@@ -68,8 +72,11 @@ def test_a_mode_still_sees_the_operator(learnt):
     assert seen == ["onepass::norm"]
 
 
+@cached
 def test_what_is_learnt_is_bounded_and_holds_no_tensor(monkeypatch):
     monkeypatch.setattr(call_cache, "_CAPACITY", 4)
+    cache = ops._norm.__self__
+    cache._recent.clear(), cache._by_signature.clear()
     onepass.rms_norm(torch.randn(20, 8), 8)  # the compiler leaves its callers' frames to the garbage collector
     for rows in range(1, 12):
         x = torch.randn(rows, 8)
@@ -77,7 +84,7 @@ def test_what_is_learnt_is_bounded_and_holds_no_tensor(monkeypatch):
         alive = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
         del x
         assert alive.expired()
-    assert 0 < sum(map(len, ops._norm.__self__._known.values())) <= 4
+    assert len(cache._recent) == len(cache._by_signature) == 4
 
 
 def test_the_operators_that_older_exported_programs_name():
@@ -135,13 +142,10 @@ def test_a_learnt_layer_notices_what_changed(on_kernels, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("M", [8, 512])
-def test_repeated_products_follow_their_operands_to_new_addresses(M, monkeypatch):
-    import triton
+def test_repeated_products_follow_their_operands_to_new_addresses(M):
+    from onepass.runtime.gpu import direct
 
-    from onepass.gemm.gpu.hopper import launch
-
-    monkeypatch.setattr(launch, "_MOST_ENCODED", 7)
-    launch._encoded.clear()
+    direct._tensor_map.cache_clear()
 
     def operand(rows):
         codes = torch.randint(-127, 128, (rows, 768), dtype=torch.int8, device="cuda")
@@ -151,5 +155,71 @@ def test_repeated_products_follow_their_operands_to_new_addresses(M, monkeypatch
     results = [(onepass.scaled_linear(a, w), a, w) for a, _ in pairs for _, w in pairs]
     for got, a, w in results:
         assert torch.equal(got, (a.codes.double() @ w.codes.double().T).bfloat16())
-    quick = torch.cuda.get_device_capability() == (9, 0) and triton.__version__.startswith("3.6.")
-    assert quick <= len(launch._encoded) <= 7
+    if torch.cuda.get_device_capability() == (9, 0) and compat.FAST_PATH:
+        assert direct._tensor_map.cache_info().hits
+
+
+@cached
+def test_one_shape_under_many_strides_tries_only_a_few_cached_calls(monkeypatch):
+    tried, guarded = [], cached_call.guarded
+
+    def counting(*args):
+        call = guarded(*args)
+        return lambda *tensors: tried.append(None) or call(*tensors)
+
+    monkeypatch.setattr(cached_call, "guarded", counting)
+    wide = torch.randn(3 * 1024)
+    for stride in [*range(11, 1011)] * 2:
+        tried.clear()
+        x = wide.as_strided((3, 11), (stride, 1))
+        assert_close(onepass.rms_norm(x, 11), F.rms_norm(x, (11,)))
+        assert len(tried) <= call_cache.RECENT + 1
+    assert tried
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_tensor_whose_storage_was_freed_is_refused_by_name(on, seen):
+    def freed(call, name, **tensors):
+        for _ in range(2 * seen):
+            call(**tensors)
+        tensors[name].untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"{name}.* must have a storage of .* it was freed"):
+            call(**tensors)
+
+    for name in "input", "weight", "bias":
+        tensors = {"input": on.randn(4, 9), "weight": on.randn(9), "bias": on.randn(9)}
+        freed(lambda **given: onepass.layer_norm(normalized_shape=9, **given), name, **tensors)
+    for name in "gate", "up":
+        freed(onepass.swiglu, name, gate=on.randn(4, 9), up=on.randn(4, 9))
+    freed(onepass.quantize, "input", input=on.randn(4, 9))
+    for name in "codes", "scale", "bias":
+        a, w = onepass.quantize(on.randn(4, 16)), onepass.quantize(on.randn(8, 16))
+        tensors = {"codes": w.codes, "scale": w.scale, "bias": on.randn(8)}
+        freed(lambda bias, a=a, w=w, **_: onepass.scaled_linear(a, w, bias), name, **tensors)
+
+
+def test_a_weight_that_is_freed_before_the_backward_is_refused(on):
+    for _ in range(3):
+        x, weight = on.randn(4, 9).requires_grad_(), on.randn(9)
+        onepass.layer_norm(x, 9, weight).sum().backward()
+    y = onepass.layer_norm(x, 9, weight)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="weight must have a storage"):
+        y.sum().backward()
+
+
+@cached
+def test_a_layer_is_not_checked_again_for_a_new_number_of_rows(on_kernels, monkeypatch):
+    x = on_kernels.randn(2, 20, 64)
+    layer = onepass.nn.QuantLinear(torch.nn.Linear(64, 48).to(x.device).requires_grad_(False), torch.int8)
+    whole = layer(x)
+    monkeypatch.setattr(call_cache, "_CAPACITY", 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(dynamic._of_any_rows.__self__, "_validate", None)
+        for samples, tokens in [(1, 1), (2, 1), (1, 2), (2, 7), (1, 13), (2, 20)] * 2:
+            assert_close(layer(x[:samples, :tokens].contiguous()), whole[:samples, :tokens])
+    assert_close(layer(x[:, :7]), whole[:, :7])
+    assert layer(x[:, :0]).shape == (2, 0, 48)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="input must have a storage"):
+        layer(x)

@@ -137,11 +137,10 @@ def test_raw_sums_ignore_the_scales(on):
     assert got.dtype == torch.int32 and torch.equal(got.cpu().long(), a.codes.cpu().long() @ w.codes.cpu().long().T)
 
 
+@pytest.mark.gpu  # only tensor cores accumulate in too few bits; the interpreter's dot is float64
 @pytest.mark.parametrize("M", [4, 2048])
-def test_positive_fp8_operands_do_not_drift(on, M):
-    if on.device == "cpu" and M > 4:
-        pytest.skip("for the GPU's large tiles")
-    a, w = quantize(on(torch.rand(M, 8192) + 0.5)), quantize(on(torch.rand(M, 8192) + 0.5))
+def test_positive_fp8_operands_do_not_drift(on_triton, M):
+    a, w = (quantize(on_triton(torch.rand(M, 8192) + 0.5)) for _ in range(2))
     true = values_of(a) @ values_of(w).T
     assert np.abs(wide(scaled_linear(a, w)) / true - 1).max() < 1e-3
     assert np.abs(wide(scaled_linear(a, w, accumulate="fast")) / true - 1).max() < 0.25

@@ -6,8 +6,12 @@ import pytest
 import torch
 from test_gemm import E4M3, INT8, check, operand
 
-from onepass.gemm import plan as planner
-from onepass.gemm.problem import Problem
+import onepass
+from onepass.gemm.arguments import GemmArgs, GemmResults
+from onepass.gemm.plan import Planner
+from onepass.gemm.plan.hopper import with_masked_rows
+from onepass.gemm.problem import Problem, describe
+from onepass.quant.constants import group_of
 from onepass.quant.formats import format_of
 from onepass.runtime.device import Device, facts
 
@@ -18,6 +22,14 @@ from targets import DEVICES  # noqa: E402
 
 RX_9070_XT, H100 = DEVICES["gfx1201"], DEVICES["sm_90"]
 PLAIN = [Problem(format_of(dtype), format_of(dtype)) for dtype in (E4M3, INT8)]
+
+
+def choose(problem, M, N, K, gpu, gluon=True):
+    return Planner(problem, N, K, gpu, gluon).choose(M)
+
+
+def candidates(problem, M, N, K, gpu):
+    return Planner(problem, N, K, gpu).candidates(M)
 
 
 def run(on, kind, plan, M, N, K):
@@ -44,14 +56,14 @@ def run(on, kind, plan, M, N, K):
     ],
 )
 def test_the_rules_for_gfx12(problem, shape, expected):
-    tile = planner.choose(problem, *shape, RX_9070_XT).tile
-    assert (tile.rows, tile.cols, tile.depth, tile.warps) == expected and not tile.matvec
-    assert planner.choose(problem, 8, *shape[1:], RX_9070_XT).tile.matvec
+    tile = choose(problem, *shape, RX_9070_XT).tile
+    assert (tile.rows, tile.cols, tile.block_k, tile.warps) == expected and not tile.matvec
+    assert choose(problem, 8, *shape[1:], RX_9070_XT).tile.matvec
 
 
 @pytest.mark.parametrize("arch", ["gfx1201", "sm_80", "sm_90"])
 def test_the_number_of_units_decides(arch):
-    few, many = (planner.choose(PLAIN[0], 1024, 1024, 1024, Device(arch, units)).tile for units in (8, 256))
+    few, many = (choose(PLAIN[0], 1024, 1024, 1024, Device(arch, units)).tile for units in (8, 256))
     assert few.rows * few.cols >= 128 * 128 > many.rows * many.cols
 
 
@@ -60,7 +72,8 @@ def test_the_number_of_units_decides(arch):
 def test_a_dozen_compilations_serve_every_M_and_large_shapes_keep_large_tiles(arch, kind):
     problem, gpu = problem_of(kind), DEVICES[arch]
     for N, K in (256, 16384), (1024, 8192), (4096, 4096), (14336, 4096):
-        plans = {M: planner.choose(problem, M, N, K, gpu) for M in [*range(1, 300), *range(300, 20001, 61)]}
+        planner = Planner(problem, N, K, gpu)
+        plans = {M: planner.choose(M) for M in [*range(1, 300), *range(300, 20001, 61)]}
         tiles = {plan.tile for plan in plans.values()}
         assert len(tiles) + any(tile.partial for tile in tiles) <= 12
         assert all(plan.splits * M * N * problem.halves <= 1 << 22 for M, plan in plans.items() if plan.tile.partial)
@@ -74,11 +87,11 @@ def test_every_amd_configuration(on_triton, kind):
     tiles = {}
     for gpu in (gpu for gpu in DEVICES.values() if gpu.amd):
         for M in 1, 2, 3, 7, 130:
-            for plan in planner.candidates(problem_of(kind), M, 136, 400, gpu):
+            for plan in candidates(problem_of(kind), M, 136, 400, gpu):
                 # The interpreter has no warps or stages, so tiles that differ only in those are one to it.
                 tiles[replace(plan.tile, warps=0, stages=0) if on_triton.interpreted else plan.tile] = M, plan
     for M, plan in tiles.values():
-        if plan.tile.depth < 32 and on_triton.device == "cuda" and not torch.version.hip:
+        if plan.tile.block_k < 32 and on_triton.device == "cuda" and not torch.version.hip:
             continue  # too shallow for NVIDIA's matrix instructions; the interpreter runs these
         run(on_triton, kind, plan, M, 20 if plan.tile.matvec else 136, 656 if plan.tile.matvec else 272)
 
@@ -87,7 +100,7 @@ def test_every_amd_configuration(on_triton, kind):
 def test_the_portable_kernel_as_nvidia_gets_it(on_triton, kind):
     gpu = H100 if on_triton.interpreted else facts(0)
     for M, shape in (5, (5, 136, 528)), (4096, (130, 136, 272)):
-        run(on_triton, kind, planner.choose(problem_of(kind), M, 4096, 4096, gpu, gluon=False), *shape)
+        run(on_triton, kind, choose(problem_of(kind), M, 4096, 4096, gpu, gluon=False), *shape)
 
 
 @pytest.mark.gpu
@@ -98,10 +111,10 @@ def test_every_hopper_configuration(on_triton, kind, N):
         pytest.skip("needs a Hopper GPU")
     problem, tiles = problem_of(kind), {}
     for M in 13, 27, 200:
-        for plan in planner.candidates(problem, M, N, 2704, facts(0)):
+        for plan in candidates(problem, M, N, 2704, facts(0)):
             tiles[plan.tile] = M, plan
     for M, plan in tiles.values():
-        run(on_triton, kind, plan, M, N, 2704)  # more steps than any ring has stages, and a ragged last one
+        run(on_triton, kind, plan, M, N, 2704)  # more steps than any pipeline has stages, and a ragged last one
         if not plan.tile.partial and M == 200:
             K = 784 if plan.tile.overlapped else 400  # the planner only offers that tile from six steps up
             run(on_triton, kind, plan, 79, N, K)  # consumers that overlap each other
@@ -114,9 +127,34 @@ def test_tiles_whose_epilogue_overlaps_the_next(on_triton, options):
     if facts(0).sm != 90:
         pytest.skip("needs a Hopper GPU")
     out = options.get("quantize_to", torch.bfloat16)
-    problem = launcher.describe(INT8, (1, 0), INT8, (0, 0), options["activation"], out, False)
+    problem = describe(INT8, (1, 0), INT8, (0, 0), options["activation"], out, False)
     # Only half tiles; one tile a program; several, then halves. K gives no, one and many steps between the turns.
     for M, N, K in (70, 256, 768), (12000, 256, 784), (18000, 384, 768), (9400, 640, 1424):
-        (plan,) = (plan for plan in planner.candidates(problem, M, N, K, facts(0)) if plan.tile.overlapped)
+        (plan,) = (plan for plan in candidates(problem, M, N, K, facts(0)) if plan.tile.overlapped)
         with launcher.forcing(plan):
             check(operand(on_triton, M, K, dtype=INT8), operand(on_triton, N, K, dtype=INT8, per="tensor"), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fp8", "int8 codes", "weight only"])
+def test_tiles_that_mask_their_rows_write_each_result_once(on_triton, kind):
+    """The residual is the output itself, so a tile that overlapped its neighbour could add it twice."""
+    if facts(0).sm != 90:
+        pytest.skip("needs a Hopper GPU")
+    a_type, a_per, w_type, w_per, _ = KINDS[kind]
+    problem = describe(a_type, group_of(a_per), w_type, group_of(w_per), None, torch.bfloat16, False, True)
+    for M in 13, 70, 9400:
+        a, w = (
+            operand(on_triton, M, 784, dtype=a_type, per=a_per),
+            operand(on_triton, 384, 784, dtype=w_type, per=w_per),
+        )
+        plan = choose(problem, M, 384, 784, facts(0))
+        rows = on_triton.randn(M + 2, 384, dtype=torch.bfloat16)
+        expected, out = rows.clone(), rows[1:-1]
+        with launcher.forcing(plan):
+            expected[1:-1] = onepass.scaled_linear(a, w, residual=out, out_dtype=torch.bfloat16)
+        tensors = *((a, None) if a_type.itemsize > 1 else (a.codes, a.scale)), w.codes, w.scale, None, None, out
+        args = GemmArgs(*tensors, group_of(a_per), group_of(w_per), None, torch.bfloat16, False)
+        with launcher.forcing(plan._replace(tile=with_masked_rows(plan.tile))):
+            launcher.scaled_linear(args, GemmResults(out, None))(*tensors, out, None)
+        assert torch.equal(rows, expected)

@@ -39,7 +39,7 @@ def either_conversion(request, on, monkeypatch):
 
     for name in "native_encode", "native_decode":
         monkeypatch.setattr(plan, name, lambda device: request.param)
-    caches = gpu._encoding, gpu._decoding, gpu._measuring
+    caches = gpu._kernel, gpu._with_known_scales, gpu._measuring
     [cache.cache_clear() for cache in caches]
     yield on
     [cache.cache_clear() for cache in caches]

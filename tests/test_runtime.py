@@ -65,7 +65,6 @@ def test_explain_reads_well_and_shows_copies():
     assert "copy(strides=(1, 6))" in text and "norm_forward(items=6, threads=1)" in text
 
 
-@pytest.mark.slow
 def test_inductor_trains_a_block():
     def block(x, weight):
         return onepass.gelu_tanh(onepass.layer_norm(x.T * 2, 8, weight)).square().sum()

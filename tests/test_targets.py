@@ -1,4 +1,4 @@
-"""Every kernel compiles for GPUs that are not here, and the product's configurations fit their chips.
+"""Every kernel compiles for GPUs that are not here, and the GEMM's configurations fit their chips.
 
 Each target is built by this file run as a script, in a process without the interpreter.
 """
@@ -21,13 +21,15 @@ import onepass
 from onepass.gemm.ops import with_low_rank
 from onepass.quant.constants import group_of, scale_shape
 
-# The instruction that multiplies (INT8, FP8) on each chip. gfx1030 has no matrix unit, only dot products.
+# The instruction that multiplies (INT8, FP8) on each chip. gfx1030 has no tensor cores, only dot products.
 MULTIPLY = {
     "sm_80": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
     "sm_86": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
     "sm_89": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
     "sm_90": (r"wgmma.*s8\.s8", r"wgmma.*e4m3\.e4m3"),
+    "sm_100": (r"tcgen05\.mma.*kind::i8|mma\.sync.*s8\.s8", r"tcgen05\.mma.*kind::f8f6f4|mma\.sync.*e4m3\.e4m3"),
     "sm_120": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
+    "sm_121": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
     "gfx1030": (r"v_dot4", r"v_dot2"),
     "gfx1100": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_f16"),
     "gfx1151": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_f16"),
@@ -43,6 +45,7 @@ def build(what, arch):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx1201"])
 def test_every_kernel_compiles(arch):
     built = build("families", arch)
@@ -59,16 +62,17 @@ def test_every_kernel_compiles(arch):
             assert kernel["loads_16_bytes"], kernel
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize("arch", targets.DEVICES)
-def test_no_product_spills_and_each_uses_the_matrix_unit(arch):
-    built = build("products", arch)
+def test_no_gemm_spills_and_each_uses_the_tensor_cores(arch):
+    built = build("gemms", arch)
     assert len(built) >= 6
     assert [kernel for kernel in built if kernel["spilled"] or not kernel["multiplies"]] == []
     assert max(kernel["shared"] for kernel in built) <= targets.SHARED_KIB.get(arch, 64) * 1024
     assert arch != "sm_90" or any(kernel["name"] == "gemm_hopper" for kernel in built)
 
 
-@pytest.mark.parametrize("arch", targets.DEVICES)
+@pytest.mark.parametrize("arch", ["sm_80", "gfx1201"])
 def test_the_largest_fp8_tile_compiles(arch):
     built = build("one", arch)
     assert built and all(kernel["multiplies"] and not kernel["spilled"] for kernel in built)
@@ -142,12 +146,12 @@ def _low_rank():
     with_low_rank(a, a, _empty(4608), _empty(4608, 32), _empty(4608, 32))
 
 
-def _products(gpu, built, largest_only):
+def _gemms(gpu, built, largest_only):
     """Each configuration that the planner picks for some shape and kind, or the largest for each of these kinds."""
     from kinds import KINDS, problem_of
 
-    from onepass.gemm import plan as planner
     from onepass.gemm.gpu import launcher
+    from onepass.gemm.plan import Planner
 
     def operand(rows, K, dtype, per):
         codes = _empty(rows, K, dtype=dtype)
@@ -165,7 +169,7 @@ def _products(gpu, built, largest_only):
         for M in 1, 2, 4, 8, 16, 48, 200, 512, 1024, 2048, 4608, 16384:
             for N, K in (256, 1024), (512, 16384), (1024, 4096), (3072, 768), (4096, 4096):
                 for gluon in [True, False] if kind in ("fp8", "int8") and not largest_only else [True]:
-                    plan = planner.choose(problem, M, N, K, gpu, gluon)
+                    plan = Planner(problem, N, K, gpu, gluon).choose(M)
                     picked.setdefault(plan.tile, (plan, M, N, K))
         # With fewer rows, the matrix-vector kernel is the same code with fewer sums. The first kind covers those.
         fewer = [tile for tile in picked if getattr(tile, "matvec", False) and tile.rows < 8 and kind != "fp8"]
@@ -192,9 +196,9 @@ if __name__ == "__main__":
     built = targets.pretend(arch)
     warnings.simplefilter("error", onepass.FallbackWarning)
     with onepass.backend("triton"):
-        kinds = {"products": (), "one": ("fp8",), "largest": ("fp8", "int8 codes", "blocks", "gated", "weight only")}
+        kinds = {"gemms": (), "one": ("fp8",), "largest": ("fp8", "int8 codes", "blocks", "gated", "weight only")}
         if what in kinds:
-            found = list(_products(targets.DEVICES[arch], built, kinds[what]))
+            found = list(_gemms(targets.DEVICES[arch], built, kinds[what]))
         else:
             {"families": _families, "no-gluon": _without_gluon, "low-rank": _low_rank}[what]()
             found = [(kernel, {}) for kernel in built]

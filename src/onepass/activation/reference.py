@@ -1,14 +1,14 @@
 """Activations in plain PyTorch. `constants.py` explains the formulas."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from onepass.activation.arguments import ActivationArgs, ActivationResults, BackwardArgs, Gradients
 from onepass.activation.constants import CUBIC, LIMITS, LINEAR
 from onepass.quant.constants import ROW
-from onepass.quant.reference import quantize
+from onepass.quant.reference import measure_and_encode
 from onepass.runtime.layout import compute_type
 
 
@@ -31,18 +31,19 @@ def activate(x: Tensor, name: str | None) -> Tensor:
     return torch.where(x < 0, 0.0, x) - a * tail
 
 
-def activation(input: Tensor, up: Tensor | None, name: str, codes: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
-    y = activate(input.to(compute_type(input.dtype)), name)
-    y = y if up is None else y * up
-    return (y.to(input.dtype), None) if codes is None else quantize(y.detach(), codes, ROW)
+def activation(args: ActivationArgs) -> ActivationResults:
+    y = activate(args.input.to(compute_type(args.input.dtype)), args.name)
+    y = y if args.up is None else y * args.up
+    if args.codes is None:
+        return ActivationResults(y.to(args.input.dtype), None)
+    return ActivationResults(*measure_and_encode(y.detach(), args.codes, ROW))
 
 
-def activation_backward(
-    grad: Tensor, input: Tensor, up: Tensor | None, name: str, wanted: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None]:
+def activation_backward(args: BackwardArgs) -> Gradients:
+    grad, input, up, name, (input_wanted, up_wanted) = args
     x, d_input = input.to(compute_type(input.dtype)), None
-    if wanted[0]:
-        slope = _left_half(x, name)[2]
+    if input_wanted:
+        _, _, slope = _left_half(x, name)
         d_input = grad * torch.where(x < 0, slope, 1 - slope)
         d_input = (d_input if up is None else d_input * up).to(input.dtype)
-    return d_input, (grad * activate(x, name)).to(input.dtype) if wanted[1] else None
+    return Gradients(d_input, (grad * activate(x, name)).to(input.dtype) if up_wanted else None)

@@ -25,7 +25,8 @@ from onepass.bench.case import (
     one_rounding,
     relative_error,
 )
-from onepass.gemm import plan as planner
+from onepass.gemm.plan import Planner
+from onepass.gemm.problem import describe
 from onepass.runtime import device as devices
 
 BF16, FP8, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
@@ -165,12 +166,12 @@ def random_shapes(seed: int, count: int) -> list[Shape]:
 
 
 def _candidates(shape: Shape, dtype: torch.dtype, device: torch.device) -> Race:
-    from onepass.gemm.gpu import launcher
+    from onepass.gemm.gpu import gluon, launcher
 
     M, N, K = shape
     a, w = (onepass.quantize(_random(rows, K, device), dtype) for rows in (M, N))
-    problem = launcher.describe(dtype, (1, 0), dtype, (1, 0), None, BF16, False)
-    plans = planner.candidates(problem, M, N, K, devices.facts(a.codes.get_device()), launcher.gluon_usable())
+    problem = describe(dtype, (1, 0), dtype, (1, 0), None, BF16, False)
+    plans = Planner(problem, N, K, devices.facts(a.codes.get_device()), gluon.usable()).candidates(M)
 
     def forcing(plan: Any) -> Timed:
         def run() -> Any:

@@ -19,7 +19,7 @@ SECTIONS: dict[str, dict[str, Cases]] = {
     },
     "Activations": {name: partial(activations.cases, name) for name in ("gelu_tanh", "gelu", "geglu", "swiglu")},
     "Conversions": {"quantize": conversions.quantize, "dequantize": conversions.dequantize},
-    "Products": {"gemm": gemm.cases},
+    "GEMM": {"gemm": gemm.cases},
     "8-bit layers": {"QuantLinear": layers.linear, "QuantMLP": layers.mlp},
     "Whole models": {"quantize_model": models.cases},
     "Ball pooling": {"ball_pool": points.cases},

@@ -1,4 +1,4 @@
-"""Products of 8-bit matrices, with the work around them fused in."""
+"""GEMMs of quantised matrices, with the work around them fused in."""
 
 from onepass.gemm.ops import scaled_linear
 

@@ -1,9 +1,13 @@
-"""What kind of product is asked for: all that a kernel is compiled for, but the tile."""
+"""What kind of GEMM is asked for: all that a kernel is compiled for, but the tile."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onepass.gemm.constants import MAX_INT32_TERMS
-from onepass.quant.formats import Format
+import torch
+
+from onepass.activation.constants import GATED
+from onepass.gemm.constants import MAX_INT32_K
+from onepass.quant.formats import Format, format_of, format_or_none
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,11 @@ class Problem:
     out_bytes: int = 2
     fast: bool = False
     extras: bool = False  # a gate or a residual
-    low_rank: bool = False  # a product of two thin 16-bit matrices is added to the scaled sums
+    low_rank: bool = False  # a GEMM of two thin 16-bit matrices is added to the scaled accumulator
 
     @property
     def integer(self) -> bool:
-        return self.a is not None and self.a.name == "int8"
+        return self.a is not None and self.a.integer
 
     @property
     def blocked(self) -> bool:
@@ -37,6 +41,39 @@ class Problem:
     def halves(self) -> int:
         return 2 if self.gated else 1
 
+    def a_bytes(self, count: int) -> int:
+        """The storage of `count` elements of `a`."""
+        return 2 * count if self.a is None else self.a.row_bytes(count)
+
     def overflows(self, K: int) -> bool:
-        """Whether integer sums need more than 32 bits."""
-        return self.integer and not self.blocked and K > MAX_INT32_TERMS
+        """Whether an integer accumulator needs more than 32 bits."""
+        return self.integer and not self.blocked and K > MAX_INT32_K
+
+
+def describe(
+    a: torch.dtype,
+    a_group: Sequence[int],
+    w: torch.dtype,
+    w_group: Sequence[int],
+    activation: str | None,
+    out: torch.dtype,
+    fast: bool,
+    extras: bool = False,
+    low_rank: bool = False,
+) -> Problem:
+    (a_rows, a_cols), (w_rows, w_cols) = a_group, w_group
+    return Problem(
+        a=format_or_none(a),
+        w=format_of(w),
+        a_rows=a_rows,
+        a_cols=a_cols,
+        w_rows=w_rows,
+        w_cols=w_cols,
+        activation=GATED.get(activation or "", activation),
+        gated=activation in GATED,
+        out=format_or_none(out),
+        out_bytes=out.itemsize,
+        fast=fast,
+        extras=extras,
+        low_rank=low_rank,
+    )

@@ -8,33 +8,35 @@ from torch import Tensor
 from onepass.activation.ops import _activation
 from onepass.models.formulas import Norm
 from onepass.models.trace import PLAIN
-from onepass.norm import arguments, operators
+from onepass.norm import operators, validate
+from onepass.norm.arguments import NormArgs
 from onepass.runtime import checks
 from onepass.runtime.call_cache import CallCache
 
 _REFUSALS = (checks.ShapeError, checks.DtypeError)
 
 
-def _typed(args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+def _typed(args: NormArgs, dtype: torch.dtype) -> NormArgs:
     """The operator's arguments, with another type for its result."""
-    if torch.float64 in (args[0].dtype, dtype):  # the kernels do not mix it with others
-        checks.dtype("the result", dtype, (args[0].dtype,))
-    return *args[:-2], dtype, args[-1]
+    if torch.float64 in (args.input.dtype, dtype):  # the kernels do not mix it with others
+        checks.dtype("the result", dtype, (args.input.dtype,))
+    return args._replace(dtype=dtype)
 
 
-def _for_norm(*args: Any) -> tuple[Any, ...]:
-    return _typed(arguments.for_norm(*args[:-1]), args[-1])
+def _for_norm(*given: Any) -> NormArgs:
+    *args, dtype = given
+    return _typed(validate.for_norm(*args), dtype)
 
 
-def _for_modulated(x: Tensor, scale: Tensor, shift: Tensor, *rest: Any) -> tuple[Any, ...]:
-    shape, eps, dtype = rest[2:]
+def _for_modulated(x: Tensor, scale: Tensor, shift: Tensor, *rest: Any) -> NormArgs:
+    _, _, shape, eps, dtype = rest
     if not x.dim() == scale.dim() == shift.dim() or x.shape[-1:] != shape:  # others broadcast from the other end
         raise checks.ShapeError(f"scale and shift must have the dimensions of the input, which must end in {shape}")
     dtype = torch.promote_types(dtype, torch.promote_types(scale.dtype, shift.dtype))
-    return _typed(arguments.for_modulated(x, scale, shift, None, None, eps, None), dtype)
+    return _typed(validate.for_modulated(x, scale, shift, None, None, eps, None), dtype)
 
 
-_norm, _modulated = (CallCache(operators.norm, settle).call for settle in (_for_norm, _for_modulated))
+_norm, _modulated = (CallCache(operators.norm, check).call for check in (_for_norm, _for_modulated))
 
 
 def _dense(x: Any) -> bool:

@@ -15,13 +15,14 @@ from onepass.nn import joined
 from onepass.nn.linear import Input, QuantLinear, result_type
 from onepass.nn.swapping import is_observed
 from onepass.norm import operators
+from onepass.norm.arguments import NormArgs, RotatedNormArgs
 from onepass.quant import Quantized
 from onepass.quant.quantized import unchecked
 from onepass.runtime.call_cache import CallCache
 from onepass.runtime.compat.modules import children, member
 
 _GATED_FORM = {plain: gated for gated, plain in GATED.items()}
-_norm, _rotated_norm = CallCache(operators.norm).call, CallCache(operators.rotated_norm).call
+_norm, _rotated_norm = CallCache(operators.norm, NormArgs).call, CallCache(operators.rotated_norm, RotatedNormArgs).call
 
 
 class Norm(NamedTuple):

@@ -19,7 +19,7 @@ from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.compat import modules
 from onepass.runtime.compat.modules import member
-from onepass.runtime.operator import wants_grad
+from onepass.runtime.gradients import wants_grad
 
 Input = Tensor | Quantized
 InputScaling = str | float | Tensor | None

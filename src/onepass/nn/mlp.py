@@ -13,8 +13,8 @@ from onepass.nn.linear import QuantLinear, weight_of
 from onepass.nn.swapping import is_observed
 from onepass.norm import layer_norm, rms_norm
 from onepass.runtime import checks
+from onepass.runtime.gradients import wants_grad
 from onepass.runtime.layout import compute_type
-from onepass.runtime.operator import wants_grad
 
 _UNFUSED: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": gelu_tanh,

@@ -61,7 +61,7 @@ def solve(input: Buffer, gamma: Buffer, beta: Buffer, output: Buffer, M: int, N:
     M, N, eps = checks.count("M", M), checks.count("N", N, MAX_WIDTH), checks.non_negative("eps", eps)
     given = {"input": (input, M * N), "gamma": (gamma, N), "beta": (beta, N), "output": (output, M * N)}
     devices = [buffer.device for buffer, _ in given.values() if isinstance(buffer, Tensor)]
-    device = devices[0] if devices else torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = next(iter(devices), None) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     flat = {name: _flat(name, buffer, count, device) for name, (buffer, count) in given.items()}
     x, weight, bias, y = flat.values()
     for name, tensor in flat.items():

@@ -1,15 +1,19 @@
 """How the kernel backends see a norm: its sizes, and how each operand's rows line up with the input's."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from onepass.norm.arguments import BackwardArgs, ForwardArgs, Gradients, NormArgs, NormResults, operands
 from onepass.quant.constants import LEAST_SCALE
 from onepass.quant.formats import Format
 from onepass.runtime import layout
+
+Fill = Callable[..., object]
 
 # How many rows of the input share one row of a weight, a bias or a gate.
 ABSENT, SHARED, GROUPED, OWN = range(4)
@@ -34,6 +38,28 @@ class Sharing(NamedTuple):
     repeat: int  # consecutive rows of the input that share one row of the operand
 
 
+class Sharings(NamedTuple):
+    weight: Sharing
+    bias: Sharing
+    gate: Sharing
+
+    def group_rows(self, M: int) -> int:
+        """The longest runs of rows within which no operand changes, but those that change with every row."""
+        return min((operand.repeat for operand in self if operand.kind == GROUPED), default=M)
+
+
+class Slots(NamedTuple):
+    """For each gradient that is added up over rows, its place among the partial sums; otherwise -1."""
+
+    weight: int
+    bias: int
+    gate: int
+
+    @property
+    def used(self) -> int:
+        return max(self) + 1
+
+
 def sizes(input: Tensor, dims: int) -> tuple[int, int]:
     """M rows of N."""
     return math.prod(input.shape[:-dims]), math.prod(input.shape[-dims:])
@@ -46,32 +72,28 @@ def sharing(operand: Tensor | None, M: int, N: int) -> Sharing:
     return Sharing(SHARED if count == 1 else OWN if count == M else GROUPED, M // count)
 
 
-def group_rows(M: int, *operands: Sharing) -> int:
-    """The longest runs of rows within which no operand changes, but those that change with every row."""
-    return min((operand.repeat for operand in operands if operand.kind == GROUPED), default=M)
+def sharings(args: ForwardArgs | BackwardArgs, M: int, N: int) -> Sharings:
+    return Sharings(sharing(args.weight, M, N), sharing(args.bias, M, N), sharing(args.gate, M, N))
 
 
-def summed(operands: Sequence[Sharing], gradients: Sequence[Tensor | None]) -> tuple[int, ...]:
-    """Which of weight, bias and gate have a gradient that is added up over rows."""
-    return tuple(i for i, operand in enumerate(operands) if gradients[i] is not None and operand.kind != OWN)
+def slots(shares: Sharings, results: Gradients) -> Slots:
+    gradients, places = (results.d_weight, results.d_bias, results.d_gate), itertools.count()
+    summed = [gradient is not None and share.kind != OWN for gradient, share in zip(gradients, shares, strict=True)]
+    return Slots._make(next(places) if each else -1 for each in summed)
 
 
-def slots(summed: Sequence[int]) -> tuple[int, ...]:
-    """For each of the three, its place among those that are summed, or -1."""
-    return tuple(summed.index(which) if which in summed else -1 for which in range(3))
-
-
-def variants(norm: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """A backend's `rotated_norm` and `layer_norm_into`, from its `norm`."""
+def into_buffer(bind: Callable[[NormArgs, NormResults], Fill]) -> Callable[..., None]:
+    """A backend's `layer_norm_into`, from its `norm`."""
 
     def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:
-        tensors, results = (input, weight, bias, None, None), (output, None, None, None)
-        norm(*tensors, 1, True, 0.0, eps, output.dtype, False, *results)(*tensors, *results)
+        args = NormArgs(input, weight, bias, None, None, 1, True, 0.0, eps, output.dtype, False)
+        results = NormResults(output, None, None, None)
+        bind(args, results)(*operands(args), *results)
 
-    return lambda *args: norm(*args[:11], *args[12:], rotation=args[11]), layer_norm_into
+    return layer_norm_into
 
 
-def fill_empty(*tensors: Any) -> None:
+def fill_empty(*tensors: Tensor | None) -> None:
     """Rows of no elements still have statistics and scales."""
     *_, stats, scale = tensors
     layout.zero(stats)
@@ -80,16 +102,13 @@ def fill_empty(*tensors: Any) -> None:
 
 
 def fill_empty_gradients(*tensors: Tensor | None) -> None:
-    layout.zero(*tensors[-5:])
+    layout.zero(*tensors[-len(Gradients._fields) :])
 
 
-def reading_gradient_rows(
-    fill: Callable[..., None], tensors: Sequence[Tensor | None], stats: Tensor, N: int
-) -> Callable[..., None]:
-    """`layout.reading_rows` for the backward's arguments, whose last tensor is `stats`: strided under `vmap`."""
-    reading = layout.reading_rows(fill, tensors, N)
-    if stats.is_contiguous():
+def reading_gradient_rows(fill: Fill, args: BackwardArgs, N: int) -> Fill:
+    """`layout.reading_rows` for a backward. It never reads the bias, and its `stats` are strided under `vmap`."""
+    read = args.grad, args.total_grad, args.total, args.weight, None, args.gate, args.input
+    reading, at = layout.reading_rows(fill, read, N), BackwardArgs._fields.index("stats")
+    if args.stats.is_contiguous():
         return reading
-    return lambda *given: reading(
-        *given[: len(tensors)], layout.packed(given[len(tensors)]), *given[len(tensors) + 1 :]
-    )
+    return lambda *given: reading(*given[:at], layout.packed(given[at]), *given[at + 1 :])

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.norm import arguments, operators
+from onepass.norm import operators, validate
 from onepass.quant.quantized import unchecked
 from onepass.runtime import checks
 from onepass.runtime.call_cache import CallCache
 
-_norm = CallCache(operators.norm, arguments.for_norm).call
-_modulated = CallCache(operators.norm, arguments.for_modulated).call
+_norm = CallCache(operators.norm, validate.for_norm).call
+_modulated = CallCache(operators.norm, validate.for_modulated).call
 
 
 def _normed(results: tuple[Any, ...], input: Tensor) -> Any:
-    return results[0] if results[3] is None else unchecked(results[0], results[3], "row", input.dtype)
+    out, _, _, scale = results
+    return out if scale is None else unchecked(out, scale, "row", input.dtype)
 
 
 def layer_norm(
@@ -55,11 +56,12 @@ def rms_norm(
 
 
 def _added(tensors: tuple[Any, ...], normalized_shape: Any, *options: Any) -> tuple[Any, Tensor]:
-    if tensors[3] is None:
+    input, _, _, residual, _ = tensors
+    if residual is None:
         checks.tensor("residual", None)
     shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
-    results = _norm(tensors, (shape, *options))
-    return _normed(results, tensors[0]), results[1]
+    out, total, _, scale = _norm(tensors, (shape, *options))
+    return out if scale is None else unchecked(out, scale, "row", input.dtype), total
 
 
 def add_layer_norm(

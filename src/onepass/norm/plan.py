@@ -1,7 +1,7 @@
 """Launch configurations for the norm kernels, from sizes and device facts alone."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onepass.runtime.device import Device
 from onepass.runtime.gpu.tiling import Rows, Tiling, cut_rows, held_rows
@@ -30,11 +30,16 @@ class BackwardTile(Rows):
     segments: int = 0
 
 
-class Plan(NamedTuple):
-    tile: Any
+class ForwardPlan(NamedTuple):
+    tile: ForwardTile
     reason: str
-    walkers: int = 0  # backward: the programs that share a group of rows
-    resident: int = 256  # backward: threads that must fit on a multiprocessor
+
+
+class BackwardPlan(NamedTuple):
+    tile: BackwardTile
+    reason: str
+    walkers: int  # the programs that share a group of rows
+    resident: int  # threads that must fit on a multiprocessor
 
 
 class Load(NamedTuple):
@@ -47,17 +52,17 @@ class Load(NamedTuple):
     sums: int  # gradients that are added up over rows
 
 
-def forward(M: int, N: int, itemsize: int, rotation: int = 1) -> Plan | None:
+def forward(M: int, N: int, itemsize: int, rotation: int = 1) -> ForwardPlan | None:
     """None for a row that is split. M has no say in the arithmetic, so a row's result cannot depend on its batch."""
     if held := held_rows(N, itemsize):
         if held.block < rotation:  # a piece must hold whole groups
             held = cut_rows(N, rotation * itemsize // 16, 16 // itemsize)
         tile = ForwardTile(**asdict(held), spares_cache=M * N * itemsize <= _CACHED_RESULT)
-        return Plan(tile, "each row is read once and held in registers")
+        return ForwardPlan(tile, "each row is read once and held in registers")
     if N * itemsize > _LONGEST_STREAMED:
         return None
     tile = ForwardTile(1, 1024 * 16 // itemsize, 4, 4, 1024, streamed=True)
-    return Plan(tile, "the row does not fit in registers, so it is read again from the cache")
+    return ForwardPlan(tile, "the row does not fit in registers, so it is read again from the cache")
 
 
 def _walked_rows(N: int, load: Load) -> tuple[Rows, int, bool] | None:
@@ -66,17 +71,17 @@ def _walked_rows(N: int, load: Load) -> tuple[Rows, int, bool] | None:
     Each column needs registers for its sums, its weight and two values of the row.
     """
     vector, words = 16 // load.itemsize, max(load.itemsize, 4) // 4
-    row_threads, lean = next_power_of_2(cdiv(N * words, 16)), words == 1 and load.sums < 3
-    if lean and N <= 1024 and load.itemsize == 2 and N > 128:  # these do best within one warp
+    row_threads, few_registers = next_power_of_2(cdiv(N * words, 16)), words == 1 and load.sums < 3
+    if few_registers and N <= 1024 and load.itemsize == 2 and N > 128:  # these do best within one warp
         return cut_rows(N, row_threads // 2, vector), 256, True
-    if lean and 128 <= row_threads <= 1024 and N <= 9 * row_threads:  # just above a power of two
+    if few_registers and 128 <= row_threads <= 1024 and N <= 9 * row_threads:  # just above a power of two
         return cut_rows(N, row_threads // 4, 4), 256, True
     if row_threads <= 512:
         return cut_rows(N, row_threads, vector), 512, True
-    return (cut_rows(N, 512, 4), 512, False) if lean and N <= 512 * 20 else None
+    return (cut_rows(N, 512, 4), 512, False) if few_registers and N <= 512 * 20 else None
 
 
-def backward(groups: int, group_rows: int, N: int, load: Load, gpu: Device) -> Plan:
+def backward(groups: int, group_rows: int, N: int, load: Load, gpu: Device) -> BackwardPlan:
     walked = _walked_rows(N, load)
     cut, resident, holds = walked or (Rows(1, 256 * 16 // load.itemsize, 1, 1, 256), 512, True)
     loaded = load.streamed_bytes + load.weight_bytes * (load.weight_changes or not holds)
@@ -87,10 +92,10 @@ def backward(groups: int, group_rows: int, N: int, load: Load, gpu: Device) -> P
         walkers = 1
     if walked:
         reason = "resident programs walk the rows and keep the weight gradients in registers"
-        return Plan(BackwardTile(**asdict(cut), stages=stages, holds_weight=holds), reason, walkers, resident)
+        return BackwardPlan(BackwardTile(**asdict(cut), stages=stages, holds_weight=holds), reason, walkers, resident)
     segment = max(16384, 4096 * cdiv(N, 4096 * 256))
     tile = BackwardTile(**asdict(cut), stages=stages, segment=segment, segments=next_power_of_2(cdiv(N, segment)))
-    return Plan(tile, "the row does not fit in registers, so it is read twice", walkers, resident)
+    return BackwardPlan(tile, "the row does not fit in registers, so it is read twice", walkers, resident)
 
 
 def parameter_grads(parts: int) -> Tiling:

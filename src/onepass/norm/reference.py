@@ -1,13 +1,12 @@
 """The norms in plain PyTorch. `operators.py` says how operands line up."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from onepass.norm.arguments import BackwardArgs, ForwardArgs, Gradients, NormArgs, NormResults
 from onepass.norm.constants import SHRINK_32, SHRINK_64
 from onepass.quant.constants import ROW
-from onepass.quant.reference import quantize
+from onepass.quant.reference import measure_and_encode
 from onepass.runtime.layout import compute_type
 
 
@@ -36,7 +35,8 @@ def _moments(x: Tensor, centre: bool) -> tuple[Tensor, Tensor, Tensor]:
 def _normalise(input: Tensor, dims: int, centre: bool, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The normalised input, the inverse deviations of its rows, and the saved statistics."""
     x = input.flatten(-dims).to(compute_type(input.dtype))
-    fits = _moments(x.detach(), centre)[2].isfinite()
+    *_, variance = _moments(x.detach(), centre)
+    fits = variance.isfinite()
     shrink = torch.where(fits, 1.0, torch.full_like(fits, SHRINK_64 if x.itemsize == 8 else SHRINK_32, dtype=x.dtype))
     centred, mean, variance = _moments(x * shrink, centre)
     rstd = 1 / (variance + eps * shrink * shrink).sqrt()
@@ -51,43 +51,41 @@ def _weighted(values: Tensor, weight: Tensor | None, offset: float, dims: int) -
     return values * (weight + offset if offset else weight)
 
 
-def norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, dims: int,
-    centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool, rotation: int = 1,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+def norm(args: ForwardArgs) -> NormResults:
+    input, residual, dims = args.input, args.residual, args.dims
     total = scale = None
     if residual is not None:
-        total = (residual + _weighted(input.to(compute_type(input.dtype)), gate, 0.0, dims)).to(residual.dtype)
-    y, _, stats = _normalise(input if total is None else total, dims, centre, eps)
-    y = _weighted(y, weight, offset, dims)
-    if bias is not None:
-        y = y + aligned(bias, y, dims)
-    if dtype.itemsize == 1:
-        y, scale = quantize(y.detach(), dtype, ROW, rotation)
-    return y.to(dtype), total, stats if keep else None, scale
+        total = (residual + _weighted(input.to(compute_type(input.dtype)), args.gate, 0.0, dims)).to(residual.dtype)
+    y, _, stats = _normalise(input if total is None else total, dims, args.centre, args.eps)
+    y = _weighted(y, args.weight, args.offset, dims)
+    if args.bias is not None:
+        y = y + aligned(args.bias, y, dims)
+    if args.dtype.itemsize == 1:
+        y, scale = measure_and_encode(y.detach(), args.dtype, ROW, args.rotation)
+    return NormResults(y.to(args.dtype), total, stats if args.keep else None, scale)
 
 
 rotated_norm = norm
 
 
 def layer_norm_into(input: Tensor, weight: Tensor, bias: Tensor, eps: float, output: Tensor) -> None:
-    output.copy_(norm(input, weight, bias, None, None, 1, True, 0.0, eps, output.dtype, False)[0])
+    output.copy_(norm(NormArgs(input, weight, bias, None, None, 1, True, 0.0, eps, output.dtype, False)).out)
 
 
-def norm_backward(
-    grad: Tensor, total_grad: Tensor | None, total: Tensor, weight: Tensor | None, bias: Tensor | None,
-    gate: Tensor | None, input: Tensor | None, stats: Tensor, dims: int, centre: bool, offset: float, eps: float,
-    wanted: Sequence[bool], input_dtype: torch.dtype | None,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
-    normed, rstd, _ = _normalise(total, dims, centre, eps)  # not from `stats`, so that this can be differentiated again
-    dy, row = grad.to(normed.dtype), tuple(range(-dims, 0))
-    g = _weighted(dy, weight, offset, dims)
-    dx = ((g - g.mean(row, keepdim=True) if centre else g) - normed * (g * normed).mean(row, keepdim=True)) * rstd
-    dx = dx if total_grad is None else dx + total_grad
-    return (
-        dx.to(total.dtype) if wanted[0] else None,
-        reduced(dy * normed, weight, dims) if wanted[1] and weight is not None else None,
-        reduced(dy, bias, dims) if wanted[2] and bias is not None else None,
-        reduced(dx * input, gate, dims) if wanted[3] and gate is not None and input is not None else None,
-        None if input_dtype is None else _weighted(dx, gate, 0.0, dims).to(input_dtype),
+def norm_backward(args: BackwardArgs) -> Gradients:
+    total, weight, bias, gate, dims = args.total, args.weight, args.bias, args.gate, args.dims
+    total_wanted, weight_wanted, bias_wanted, gate_wanted = args.wanted
+    # Not from `stats`, so that this can be differentiated again.
+    normed, rstd, _ = _normalise(total, dims, args.centre, args.eps)
+    dy, row = args.grad.to(normed.dtype), tuple(range(-dims, 0))
+    g = _weighted(dy, weight, args.offset, dims)
+    centred = g - g.mean(row, keepdim=True) if args.centre else g
+    dx = (centred - normed * (g * normed).mean(row, keepdim=True)) * rstd
+    dx = dx if args.total_grad is None else dx + args.total_grad
+    return Gradients(
+        dx.to(total.dtype) if total_wanted else None,
+        reduced(dy * normed, weight, dims) if weight_wanted and weight is not None else None,
+        reduced(dy, bias, dims) if bias_wanted and bias is not None else None,
+        reduced(dx * args.input, gate, dims) if gate_wanted and gate is not None and args.input is not None else None,
+        None if args.input_dtype is None else _weighted(dx, gate, 0.0, dims).to(args.input_dtype),
     )

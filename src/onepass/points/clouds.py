@@ -14,7 +14,7 @@ from torch import Tensor
 from onepass.points import plan
 from onepass.points.constants import FAN, MAX_CHANNELS, MAX_POINTS, REDUCTIONS
 from onepass.runtime import backends, checks, layout
-from onepass.runtime.operator import is_plain, watched
+from onepass.runtime.compat.pytorch import is_plain, watched
 
 _Number = TypeVar("_Number", int, float)
 INTEGERS = (torch.int64, torch.int32)

@@ -9,7 +9,8 @@ from onepass.points import clouds, operators
 from onepass.points.clouds import DENSE, Grid, Ragged, Tree
 from onepass.points.streams import StreamHandoff
 from onepass.runtime import checks, shards
-from onepass.runtime.operator import is_plain, transformed, wants_grad, watched
+from onepass.runtime.compat.pytorch import is_plain, transformed, watched
+from onepass.runtime.gradients import wants_grad
 
 
 class PointIndex:

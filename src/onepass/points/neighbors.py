@@ -12,7 +12,7 @@ from onepass.points.clouds import Ragged
 from onepass.points.constants import MAX_NEIGHBOURS
 from onepass.points.index import PointIndex, Search, search
 from onepass.runtime import checks
-from onepass.runtime.operator import wants_grad
+from onepass.runtime.gradients import wants_grad
 
 
 def ball_query(

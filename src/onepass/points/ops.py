@@ -9,7 +9,7 @@ from onepass.points import clouds, operators
 from onepass.points.clouds import DENSE, Ragged
 from onepass.points.index import PointIndex, search
 from onepass.runtime import checks
-from onepass.runtime.operator import wants_grad
+from onepass.runtime.gradients import wants_grad
 
 
 def pool_with_radius_sq(

@@ -42,7 +42,7 @@ def sampled(found: Search, count: int, start: int | Tensor = 0) -> Tensor:
             return sampled(Search(points, None, bounds, None, None), count, start if starts is None else starts)
 
         given = points, bounds, start if isinstance(start, Tensor) else None
-        return shards.on_shards(mine, given, (0, [int(found.points.dim() == 3)] * 3))
+        return shards.on_shards(mine, given, shards.Rule(0, [int(found.points.dim() == 3)] * 3))
     B, (records, _) = clouds.sizes(found.points, bounds).clouds, found.tree()
     starts, first = (start, 0) if isinstance(start, Tensor) else (None, start)
     return operators.farthest_samples(points, bounds, records, starts, None, first, B * count).view(B, count)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onepass.quant.constants import LEAST_SCALE, ROW, TENSOR
+from onepass.quant.arguments import QuantizeArgs, QuantizeResults
+from onepass.quant.constants import LEAST_SCALE, ROW, TENSOR, Group
 from onepass.quant.cpu_math import (
     code_model,
     decode,
@@ -18,8 +19,8 @@ from onepass.quant.cpu_math import (
     scale_at,
     scale_for,
 )
-from onepass.quant.formats import format_of
-from onepass.quant.matrix import as_matrix, matrix_sizes
+from onepass.quant.formats import Encoding, format_of
+from onepass.quant.matrix import Sizes, matrix_sizes, with_dense_rows
 from onepass.runtime import layout
 from onepass.runtime.cpu.compile import array, kernel
 from onepass.runtime.cpu.math import SEGMENT, like, narrow, row, segment, widen, widen_run
@@ -30,20 +31,20 @@ from onepass.runtime.cpu.threads import spread, spreading
 
 @kernel
 def quant_measure_and_encode(
-    begin: int, end: int, addresses: Any, models: Any, M: int, N: int, stride: int, group_rows: int, group_cols: int,
-    numbers: Any,
-) -> None:  # fmt: skip
-    """One item for each group, whose second pass runs in the cache."""
-    (x, codes, scales), (largest, mantissa, bias), across = addresses, numbers, (N + group_cols - 1) // group_cols
+    begin: int, end: int, addresses: Any, model: Any, code: Any, sizes: Sizes, group: Group, encoding: Encoding
+) -> None:
+    """One item for each group, whose second pass runs in the cache. `model` and `code` give the stored types."""
+    (x, codes, scales), (M, N, stride) = addresses, sizes
+    across = (N + group.cols - 1) // group.cols
     for item in range(begin, end):
-        top, left = item // across * group_rows, item % across * group_cols
-        bottom, width, amax = min(top + group_rows, M), min(group_cols, N - left), 0
+        top, left = item // across * group.rows, item % across * group.cols
+        bottom, width, amax = min(top + group.rows, M), min(group.cols, N - left), 0
         for m in range(top, bottom):
-            amax = max(amax, largest_magnitude(row_at(x, models[0], m * stride + left, width)))
-        row_at(scales, np.float32(0), item, 1)[0] = scale = scale_for(amax, largest)
+            amax = max(amax, largest_magnitude(row_at(x, model, m * stride + left, width)))
+        row_at(scales, np.float32(0), item, 1)[0] = scale = scale_for(amax, encoding.largest)
         for m in range(top, bottom):
-            source = row_at(x, models[0], m * stride + left, width)
-            encode_run(source, scale, row_at(codes, models[1], m * N + left, width), largest, mantissa, bias)
+            source = row_at(x, model, m * stride + left, width)
+            encode_run(source, scale, row_at(codes, code, m * N + left, width), encoding)
 
 
 @kernel
@@ -63,41 +64,42 @@ def quant_scales(begin: int, end: int, maxima: Any, scale: Any, largest: float) 
 
 @kernel
 def quant_encode(
-    begin: int, end: int, x: Any, scale: Any, codes: Any, N: int, stride: int, group_rows: int, group_cols: int,
-    largest: float, mantissa: int, bias: int,
-) -> None:  # fmt: skip
+    begin: int, end: int, x: Any, scale: Any, codes: Any, sizes: Sizes, group: Group, encoding: Encoding
+) -> None:
+    _, N, stride = sizes
     for item in range(begin, end):
         m, left, width = segment(item, N)
-        for n in range(left, left + width, group_cols or width):
-            count = min(group_cols or width, N - n)
+        for n in range(left, left + width, group.cols or width):
+            count = min(group.cols or width, N - n)
             source, target = row(x[n:], m, stride, count), row(codes[n:], m, N, count)
-            encode_run(source, scale_at(scale, m, n, N, group_rows, group_cols), target, largest, mantissa, bias)
+            encode_run(source, scale_at(scale, m, n, N, group), target, encoding)
 
 
 @kernel
 def quant_decode(
-    begin: int, end: int, codes: Any, scale: Any, y: Any, N: int, stride: int, group_rows: int, group_cols: int,
-    largest: float, mantissa: int, bias: int,
-) -> None:  # fmt: skip
+    begin: int, end: int, codes: Any, scale: Any, y: Any, sizes: Sizes, group: Group, encoding: Encoding
+) -> None:
+    _, N, stride = sizes
     for item in range(begin, end):
         m, left, width = segment(item, N)
-        for n in range(left, left + width, group_cols or width):
-            count = min(group_cols or width, N - n)
+        for n in range(left, left + width, group.cols or width):
+            count = min(group.cols or width, N - n)
             source, target = row(codes[n:], m, stride, count), row(y[n:], m, N, count)
-            factor = like(scale_at(scale, m, n, N, group_rows, group_cols), widen(target[0]))
+            factor = like(scale_at(scale, m, n, N, group), widen(target[0]))
             for i in range(count):
-                target[i] = narrow(decode(source[i], mantissa) * factor, y)
+                target[i] = narrow(decode(source[i], encoding.mantissa) * factor, y)
 
 
 @kernel
 def quant_rotate_and_encode(
-    begin: int, end: int, addresses: Any, model: Any, N: int, stride: int, rotation: int, numbers: Any
+    begin: int, end: int, addresses: Any, model: Any, sizes: Sizes, rotation: int, encoding: Encoding
 ) -> None:
-    (x, codes, scales), (memory, (values,)) = addresses, workspace(np.float32(0), N, (True,))
+    (x, codes, scales), (_, N, stride) = addresses, sizes
+    memory, (values,) = workspace(np.float32(0), N, (True,))
     for m in range(begin, end):
         widen_run(row_at(x, model, m * stride, N), values)
         rotate(values, rotation)
-        encode_row(values, codes + m * N, scales + 4 * m, numbers)
+        encode_row(values, codes + m * N, scales + 4 * m, encoding)
     release(memory)
 
 
@@ -117,55 +119,55 @@ def _to_encode(input: Tensor, rotation: int) -> Tensor:
     return input if rotation == 1 else _rotated(layout.dense_like(input, torch.float32).copy_(input.detach()), rotation)
 
 
-def _convert(
-    loop: Any, values: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], result: Tensor
-) -> None:
+def _convert(loop: Any, values: Tensor, scale: Tensor, dtype: torch.dtype, group: Group, result: Tensor) -> None:
     if values.numel():
-        x, M, N, stride = as_matrix(values, group)
+        sizes = matrix_sizes(values, group)
         expect_write(result)
-        arrays = map(array, (x, layout.packed(scale), result))
-        sizes = N, stride, *group, *format_of(dtype).encoding
-        spread(loop, M * layout.cdiv(N, SEGMENT), 2 * min(N, SEGMENT), *arrays, *sizes)
+        arrays = map(array, (with_dense_rows(values), layout.packed(scale), result))
+        items, work = sizes.M * layout.cdiv(sizes.N, SEGMENT), 2 * min(sizes.N, SEGMENT)
+        spread(loop, items, work, *arrays, sizes, group, format_of(dtype).encoding)
 
 
-def _whole(x: Tensor, codes: Tensor, scale: Tensor) -> None:
-    x, M, N, stride = as_matrix(x, TENSOR)
+def _under_one_scale(x: Tensor, codes: Tensor, scale: Tensor) -> None:
+    x = with_dense_rows(x)
+    M, N, stride = matrix_sizes(x, TENSOR)
     maxima = np.empty(M * layout.cdiv(N, SEGMENT), np.int32)
     spread(quant_segment_maxima, len(maxima), min(N, SEGMENT), array(x), maxima, N, stride)
     spread(quant_scales, 1, 1, maxima, array(scale), format_of(codes.dtype).largest)
     encode(x, scale, codes.dtype, TENSOR, 1, codes)
 
 
-def quantize(
-    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, *results: Tensor
-) -> Callable[..., Any]:
+def quantize(args: QuantizeArgs, results: QuantizeResults) -> Callable[..., object]:
+    input, group, rotation, format = args.input, Group(*args.group), args.rotation, format_of(args.dtype)
     if input.numel() == 0:
         return lambda input, codes, scale: scale.fill_(LEAST_SCALE)
-    if rotation > 1 and tuple(group) != ROW:
-        plain = quantize(layout.dense_like(input, torch.float32), dtype, group, 1, *results)
+    if rotation > 1 and group != ROW:
+        plain = quantize(args._replace(input=layout.dense_like(input, torch.float32), rotation=1), results)
         return lambda input, *results: plain(_to_encode(input, rotation), *results)
-    if not group[0]:
-        return _whole
-    (M, N, stride), like, numbers = matrix_sizes(input, group), (input, *results), format_of(dtype).encoding
+    if group == TENSOR:
+        return _under_one_scale
+    sizes, like, model = matrix_sizes(input, group), (input, *results), MODELS[input.dtype]
     if rotation > 1:
-        fill = spreading(quant_rotate_and_encode, M, 10 * N, like, (MODELS[input.dtype], N, stride, rotation, numbers))
+        fill = spreading(
+            quant_rotate_and_encode, sizes.M, 10 * sizes.N, like, (model, sizes, rotation, format.encoding)
+        )
     else:
-        rows, cols = group[0], group[1] or N
-        fixed = (MODELS[input.dtype], code_model(dtype)), M, N, stride, rows, cols, numbers
-        fill = spreading(quant_measure_and_encode, results[1].numel(), 3 * rows * cols, like, fixed)
-    return layout.reading_rows(expect_writes(fill, results), [input], N)
+        group = Group(group.rows, group.cols or sizes.N)
+        fixed = model, code_model(format), sizes, group, format.encoding
+        fill = spreading(quant_measure_and_encode, results.scale.numel(), 3 * group.rows * group.cols, like, fixed)
+    return layout.reading_rows(expect_writes(fill, results), [input], sizes.N)
 
 
 def encode(
     input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor
 ) -> None:
-    _convert(quant_encode, _to_encode(input, rotation), scale, dtype, group, codes)
+    _convert(quant_encode, _to_encode(input, rotation), scale, dtype, Group(*group), codes)
 
 
 def dequantize(
     codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, output: Tensor
 ) -> None:
     wide = output if rotation == 1 else output.to(layout.compute_type(output.dtype))
-    _convert(quant_decode, codes, scale, codes.dtype, group, wide)
+    _convert(quant_decode, codes, scale, codes.dtype, Group(*group), wide)
     if rotation > 1:
         output.copy_(_rotated(wide, rotation))

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numba import types
 
-from onepass.quant.constants import LEAST_SCALE, NAN_CODE
+from onepass.quant.constants import LEAST_SCALE, NAN_CODE, Group
+from onepass.quant.formats import Encoding, Format
 from onepass.runtime.cpu.math import (
     bits_of,
     by_type,
@@ -24,9 +24,9 @@ from onepass.runtime.cpu.math import (
 from onepass.runtime.cpu.rows import row_at
 
 
-def code_model(dtype: torch.dtype) -> Any:
+def code_model(format: Format) -> Any:
     """A code as it is stored, to specialise a kernel on."""
-    return np.int8(0) if dtype == torch.int8 else np.uint8(0)
+    return np.int8(0) if format.integer else np.uint8(0)
 
 
 @inline
@@ -75,7 +75,8 @@ def decode(code: Any, mantissa: Any) -> Any:
 
 
 @inline
-def encode_run(source: Any, scale: Any, target: Any, largest: float, mantissa: int, bias: int) -> None:
+def encode_run(source: Any, scale: Any, target: Any, encoding: Encoding) -> None:
+    largest, mantissa, bias = encoding
     for i in range(len(source)):
         target[i] = _encode(f32(widen(source[i])) / scale, target, largest, mantissa, bias)
 
@@ -102,19 +103,18 @@ def _rotate_fours(values: Any, stride: int) -> None:
 
 
 @outline
-def encode_row(values: Any, codes_at: int, scale_at: int, numbers: tuple[float, int, int]) -> None:
+def encode_row(values: Any, codes_at: int, scale_at: int, encoding: Encoding) -> None:
     """Quantise a row under a scale of its own, to these addresses."""
-    largest, mantissa, bias = numbers
-    scale = scale_for(largest_magnitude(values), largest)
+    scale = scale_for(largest_magnitude(values), encoding.largest)
     row_at(scale_at, scale, 0, 1)[0] = scale
-    if mantissa:
-        encode_run(values, scale, row_at(codes_at, np.uint8(0), 0, len(values)), largest, mantissa, bias)
+    if encoding.mantissa:
+        encode_run(values, scale, row_at(codes_at, np.uint8(0), 0, len(values)), encoding)
     else:
-        encode_run(values, scale, row_at(codes_at, np.int8(0), 0, len(values)), largest, mantissa, bias)
+        encode_run(values, scale, row_at(codes_at, np.int8(0), 0, len(values)), encoding)
 
 
 @inline
-def scale_at(scale: Any, m: int, n: int, N: int, group_rows: int, group_cols: int) -> Any:
-    if group_cols:
-        return scale[m // group_rows * ((N + group_cols - 1) // group_cols) + n // group_cols]
-    return scale[m * group_rows]
+def scale_at(scale: Any, m: int, n: int, N: int, group: Group) -> Any:
+    if group.cols:
+        return scale[m // group.rows * ((N + group.cols - 1) // group.cols) + n // group.cols]
+    return scale[m * group.rows]

@@ -14,7 +14,7 @@ class Encoding(NamedTuple):
     bias: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """What a code is, and how codes and scales are stored. Triton kernels get it as a compile-time constant."""
 

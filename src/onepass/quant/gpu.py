@@ -1,7 +1,8 @@
 """The quantisation family's Triton backend."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,13 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.quant import gpu_math, plan
-from onepass.quant.constants import LEAST_SCALE
+from onepass.quant.arguments import QuantizeArgs, QuantizeResults
+from onepass.quant.constants import LEAST_SCALE, ROW, Group
 from onepass.quant.formats import format_of
 from onepass.quant.gpu_math import decode, largest_magnitude, quotient, rotate, scale_for
-from onepass.quant.matrix import as_matrix, matrix_sizes
+from onepass.quant.matrix import Sizes, matrix_sizes, width, with_dense_rows
 from onepass.runtime import device, layout
 from onepass.runtime.gpu import tiling
-from onepass.runtime.gpu.launch import Launch, prepared
+from onepass.runtime.gpu.launch import Kernel, Launch, prepared
 from onepass.runtime.gpu.math import aligned, begin, max_nan, tile
 
 
@@ -38,10 +40,18 @@ def _read_scales(scales: tl.tensor, live: tl.tensor, GROUP_ROWS: tl.constexpr) -
 
 @triton.jit
 def _encode_tile(
-    x: tl.tensor, scales: tl.tensor, codes: tl.tensor, rows: tl.tensor, live: tl.tensor, mask: tl.tensor,
-    GROUP_ROWS: tl.constexpr, MEASURE: tl.constexpr, FORMAT: tl.constexpr, NATIVE: tl.constexpr,
+    x: tl.tensor,
+    scales: tl.tensor,
+    codes: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    mask: tl.tensor,
+    GROUP_ROWS: tl.constexpr,
+    MEASURE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
     ROTATION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     values = rotate((tl.load(x) if mask is None else tl.load(x, mask, 0.0)).to(tl.float32), ROTATION)
     if MEASURE:
         amax = largest_magnitude(values, 1)
@@ -59,10 +69,22 @@ def _encode_tile(
 
 @triton.jit
 def quant_encode(
-    x: tl.tensor, scale: tl.tensor, codes: tl.tensor, M: tl.tensor, N: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP_ROWS: tl.constexpr, GROUP_COLS: tl.constexpr,
-    FORMAT: tl.constexpr, NATIVE: tl.constexpr, ROTATION: tl.constexpr, MEASURE: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    codes: tl.tensor,
+    scale: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    GROUP_ROWS: tl.constexpr,
+    GROUP_COLS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
+    ROTATION: tl.constexpr,
+    MEASURE: tl.constexpr,
+) -> None:
     """With MEASURE a tile holds whole groups, and writes their scales; otherwise it reads them."""
     begin()
     N = aligned(N, ALIGN)
@@ -79,19 +101,35 @@ def quant_encode(
 
 @triton.jit
 def _decode_tile(
-    codes: tl.tensor, scale: tl.tensor, y: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr,
+    codes: tl.tensor,
+    scale: tl.tensor,
+    y: tl.tensor,
+    mask: tl.tensor,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
     ROTATION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     values = decode(tl.load(codes, mask), FORMAT, NATIVE).to(tl.float32)
     tl.store(y, rotate((values.to(tl.float64) if y.dtype.element_ty == tl.float64 else values) * scale, ROTATION), mask)
 
 
 @triton.jit
 def quant_decode(
-    codes: tl.tensor, scale: tl.tensor, y: tl.tensor, M: tl.tensor, N: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP_ROWS: tl.constexpr, GROUP_COLS: tl.constexpr,
-    FORMAT: tl.constexpr, NATIVE: tl.constexpr, ROTATION: tl.constexpr,
-) -> None:  # fmt: skip
+    codes: tl.tensor,
+    scale: tl.tensor,
+    y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    GROUP_ROWS: tl.constexpr,
+    GROUP_COLS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:
     begin()
     N = aligned(N, ALIGN)
     rows, cols, whole = tile(tl.program_id(0), M, N, ROWS, BLOCK)
@@ -105,9 +143,16 @@ def quant_decode(
 
 @triton.jit
 def quant_tile_maxima(
-    x: tl.tensor, maxima: tl.tensor, M: tl.tensor, N: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, ROTATION: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    maxima: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:
     begin()
     # Backwards: the end of the input is what its producer left in the cache, and the start is what is read next.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -134,84 +179,119 @@ def quant_scales(
     tl.store(scale + tl.program_id(0), scale_for(largest_magnitude(amax, 0), FORMAT))
 
 
-def _converting(
-    encoding: bool, tiles: tiling.Tiling, index: int, dtype: torch.dtype, group: Sequence[int], M: int, N: int,
-    stride: int, **constants: Any,
-) -> Launch:  # fmt: skip
-    native = (plan.native_encode if encoding else plan.native_decode)(device.facts(index))
-    return Launch(
-        quant_encode if encoding else quant_decode, index, (tiles.programs(M, N),), tiles.reason, M, N, stride,
-        **tiles.constants, ALIGN=tiling.row_alignment(M, N, stride), GROUP_ROWS=group[0], GROUP_COLS=group[1],
-        FORMAT=format_of(dtype), NATIVE=native, **constants,
-    )  # fmt: skip
+class _Conversion(NamedTuple):
+    """All that a conversion's kernels are compiled for, but the tile."""
+
+    device: int
+    dtype: torch.dtype
+    group: Group
+    rotation: int
 
 
-@prepared
-def _decoding(
-    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int, rotation: int
-) -> Launch:
-    return _converting(
-        False, plan.convert(M, N, group, device.facts(index)), index, dtype, group, M, N, stride, ROTATION=rotation
+@lru_cache(maxsize=1024)
+def _kernel(kind: _Conversion, tiles: tiling.Tiling, align: int, measure: bool | None) -> Kernel:
+    """With None for `measure`, the decoder."""
+    gpu = device.facts(kind.device)
+    encoding: dict[str, Any] = {} if measure is None else {"MEASURE": measure}
+    return Kernel(
+        quant_encode if encoding else quant_decode,
+        kind.device,
+        **tiles.constants,
+        ALIGN=align,
+        GROUP_ROWS=kind.group.rows,
+        GROUP_COLS=kind.group.cols,
+        FORMAT=format_of(kind.dtype),
+        NATIVE=plan.native_encode(gpu) if encoding else plan.native_decode(gpu),
+        ROTATION=kind.rotation,
+        **encoding,
     )
 
 
-@prepared
-def _encoding(
-    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int, rotation: int
-) -> Launch:
-    tiles = plan.convert(M, N, group, device.facts(index))
-    return _converting(True, tiles, index, dtype, group, M, N, stride, ROTATION=rotation, MEASURE=False)
+def _converting(kind: _Conversion, tiles: tiling.Tiling, sizes: Sizes, measure: bool | None) -> Launch:
+    kernel = _kernel(kind, tiles, tiling.row_alignment(*sizes), measure)
+    return Launch(kernel, kind.device, (tiles.programs(sizes.M, sizes.N),), tiles.reason, *sizes)
 
 
 @prepared
-def _measuring(
-    index: int, dtype: torch.dtype, group: tuple[int, ...], M: int, N: int, stride: int, rotation: int
-) -> tuple[Launch, ...]:
-    """One launch that does everything, or three: partial maxima, scales, codes."""
-    gpu = device.facts(index)
-    if tiles := plan.measure_and_encode(N, group, gpu):
-        return (_converting(True, tiles, index, dtype, group, M, N, stride, ROTATION=rotation, MEASURE=True),)
-    tiles = plan.measure(M, N, group[0] == 1, gpu)
-    programs, scales, align = tiles.programs(M, N), M if group[0] else 1, tiling.row_alignment(M, N, stride)
-    return (
-        Launch(quant_tile_maxima, index, (programs,), tiles.reason, M, N, stride, **tiles.constants, ALIGN=align,
-               ROTATION=rotation),
-        Launch(
-            quant_scales, index, (scales,), "one program for each scale", programs // scales,
-            BLOCK=4096, FORMAT=format_of(dtype), num_warps=8,
-        ),
-        _encoding(index, dtype, group, M, N, stride, rotation),
-    )  # fmt: skip
+def _with_known_scales(kind: _Conversion, sizes: Sizes, encoding: bool) -> Launch:
+    tiles = plan.convert(sizes.M, sizes.N, kind.group, device.facts(kind.device))
+    return _converting(kind, tiles, sizes, False if encoding else None)
 
 
-def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, *_: Tensor) -> Callable[..., Any]:
+class _Measuring(NamedTuple):
+    """`encode` alone does everything if a tile holds whole groups."""
+
+    encode: Launch
+    maxima: Launch | None = None
+    scales: Launch | None = None
+    count: int = 0  # of partial maxima
+
+
+@prepared
+def _measuring(kind: _Conversion, sizes: Sizes) -> _Measuring:
+    gpu = device.facts(kind.device)
+    if tiles := plan.measure_and_encode(sizes.N, kind.group, gpu):
+        return _Measuring(_converting(kind, tiles, sizes, True))
+    tiles = plan.measure(sizes.M, sizes.N, kind.group.rows == 1, gpu)
+    count, groups = tiles.programs(sizes.M, sizes.N), sizes.M if kind.group.rows else 1
+    constants: dict[str, Any] = {**tiles.constants, "ALIGN": tiling.row_alignment(*sizes), "ROTATION": kind.rotation}
+    maxima = Launch(quant_tile_maxima, kind.device, (count,), tiles.reason, *sizes, **constants)
+    constants = {"BLOCK": 4096, "FORMAT": format_of(kind.dtype), "num_warps": 8}
+    scales = Launch(quant_scales, kind.device, (groups,), "one program for each scale", count // groups, **constants)
+    return _Measuring(_with_known_scales(kind, sizes, True), maxima, scales, count)
+
+
+def quantize(args: QuantizeArgs, results: QuantizeResults) -> Callable[..., object]:
+    input, group = args.input, Group(*args.group)
     if input.numel() == 0:
         return lambda input, codes, scale: scale.fill_(LEAST_SCALE)
-    M, N, stride = matrix_sizes(input, group)
-    *measuring, encoding = _measuring(input.get_device(), dtype, tuple(group), M, N, stride, rotation)
-    write = encoding.for_one_signature()
+    kind = _Conversion(input.get_device(), args.dtype, group, args.rotation)
+    encoding, find_maxima, find_scales, count = _measuring(kind, matrix_sizes(input, group))
+    write = encoding.bind(input, *results)
+    if find_maxima is None or find_scales is None:
+        return layout.reading_rows(write, [input], width(input))
 
     def fill(x: Tensor, codes: Tensor, scale: Tensor) -> None:
-        if measuring:
-            maxima = scale.new_empty(measuring[0].grid[0])
-            measuring[0](x, maxima)
-            measuring[1](maxima, scale)
-        write(x, scale, codes)
+        maxima = scale.new_empty(count)
+        find_maxima(x, maxima)
+        find_scales(maxima, scale)
+        write(x, codes, scale)
 
-    return layout.reading_rows(fill, [input], input.shape[-1] if input.dim() else 1)
+    return layout.reading_rows(fill, [input], width(input))
+
+
+def quantize_any_rows(args: QuantizeArgs) -> Callable[[int], Callable[..., object]] | None:
+    """Binds the same call for another number of dense rows, quickly. None if a row takes several kernels."""
+    kind, N = _Conversion(args.input.get_device(), args.dtype, ROW, args.rotation), width(args.input)
+    dtypes = args.input.dtype, args.dtype, format_of(args.dtype).scale_dtype
+    if (tiles := plan.measure_and_encode(N, ROW, device.facts(kind.device))) is None:
+        return None
+    one, many = (_kernel(kind, tiles, tiling.row_alignment(M, N), True) for M in (1, 2))
+
+    def bind(M: int) -> Callable[..., object]:
+        return Launch(many if M > 1 else one, kind.device, (tiles.programs(M, N),), tiles.reason, M, N, N).bind(*dtypes)
+
+    return bind
+
+
+def quantize_rows(values: Tensor, rotation: int, codes: Tensor, scale: Tensor) -> None:
+    """For a kernel whose rows are too long to quantise itself."""
+    quantize(QuantizeArgs(values, codes.dtype, ROW, rotation), QuantizeResults(codes, scale))(values, codes, scale)
 
 
 def encode(
     input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, codes: Tensor
 ) -> None:
     if input.numel():
-        x, M, N, stride = as_matrix(input, group)
-        _encoding(x.get_device(), dtype, tuple(group), M, N, stride, rotation)(x, layout.packed(scale), codes)
+        kind = _Conversion(input.get_device(), dtype, Group(*group), rotation)
+        launch = _with_known_scales(kind, matrix_sizes(input, kind.group), True)
+        launch(with_dense_rows(input), codes, layout.packed(scale))
 
 
 def dequantize(
     codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int, output: Tensor
 ) -> None:
     if codes.numel():
-        x, M, N, stride = as_matrix(codes, group)
-        _decoding(x.get_device(), x.dtype, tuple(group), M, N, stride, rotation)(x, layout.packed(scale), output)
+        kind = _Conversion(codes.get_device(), codes.dtype, Group(*group), rotation)
+        launch = _with_known_scales(kind, matrix_sizes(codes, kind.group), False)
+        launch(with_dense_rows(codes), layout.packed(scale), output)

@@ -7,6 +7,7 @@ from onepass.quant import constants
 from onepass.runtime.gpu.math import constant, divide, max_nan, min_nan, reciprocal
 from onepass.runtime.gpu.rows import trimmed
 
+BLOCK = tl.constexpr(constants.BLOCK)
 _LEAST_SCALE, _NAN_CODE = tl.constexpr(constants.LEAST_SCALE), tl.constexpr(constants.NAN_CODE)
 
 
@@ -63,8 +64,8 @@ def quotient(x: tl.tensor, scale: tl.tensor, MEASURED: tl.constexpr) -> tl.tenso
 @triton.jit
 def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURED: tl.constexpr) -> tl.tensor:
     """The nearest code to float32 `x`, ties to even, saturating. A MEASURED scale leaves nothing to saturate."""
-    if FORMAT.name == "int8":
-        x = x if MEASURED else min_nan(max_nan(x, -127.0), 127.0)
+    if FORMAT.integer:
+        x = x if MEASURED else min_nan(max_nan(x, -FORMAT.largest), FORMAT.largest)
         # 1.5 * 2**23 has an ulp of 1. The maximum only replaces NaN, by a number whose low byte is zero.
         return tl.maximum(x + 12582912.0, 12582912.0 - 256).to(tl.int32, bitcast=True).to(tl.int8)
     elif NATIVE:
@@ -83,16 +84,22 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURED: t
 @triton.jit
 def encode_scaled(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """Codes under a measured scale for fused kernels, which may be a step off. Under a NaN scale they mean nothing."""
-    if FORMAT.name == "int8":
+    if FORMAT.integer:
         return tl.fma(x, reciprocal(scale), 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     else:
         return encode(x * reciprocal(scale), FORMAT, NATIVE, True)
 
 
 @triton.jit
+def as_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """In Triton's own type, for a chip that has it."""
+    return codes.to(tl.float8e4nv if FORMAT.name == "e4m3" else tl.float8e5, bitcast=True)
+
+
+@triton.jit
 def decode(codes: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """The values of codes as float16, which holds them all exactly. INT8 codes stay as they are."""
-    if FORMAT.name == "int8":
+    if FORMAT.integer:
         return codes
     elif FORMAT.name == "e5m2":
         return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)

@@ -1,19 +1,30 @@
 """Seeing values or codes as the matrix that their scales are laid over."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
+from onepass.quant.constants import Group
 from onepass.runtime import layout
 
 
-def matrix_sizes(tensor: Tensor, group: Sequence[int]) -> tuple[int, int, int]:
-    """M, N and the row stride, after any copy. Under one scale, a contiguous tensor is one long row."""
-    N = tensor.shape[-1] if tensor.dim() else 1
-    (stride,) = layout.row_strides([tensor], N)
-    return (1, tensor.numel(), 0) if group[0] == 0 and stride == N else (tensor.numel() // N, N, stride)
+class Sizes(NamedTuple):
+    M: int
+    N: int
+    stride: int  # between rows
 
 
-def as_matrix(tensor: Tensor, group: Sequence[int]) -> tuple[Tensor, int, int, int]:
-    """A tensor with dense rows, and its sizes."""
-    return layout.rows(tensor, tensor.shape[-1] if tensor.dim() else 1)[0], *matrix_sizes(tensor, group)
+def width(tensor: Tensor) -> int:
+    return tensor.shape[-1] if tensor.dim() else 1
+
+
+def matrix_sizes(tensor: Tensor, group: Group) -> Sizes:
+    """After any copy that `with_dense_rows` makes. Under one scale, a contiguous tensor is one long row."""
+    N = width(tensor)
+    stride = layout.row_stride(tensor, N)
+    stride = N if stride is None else stride
+    return Sizes(1, tensor.numel(), 0) if group.rows == 0 and stride == N else Sizes(tensor.numel() // N, N, stride)
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    return layout.in_rows(tensor) if tensor.dim() else tensor

@@ -1,13 +1,13 @@
 """The public conversions: checks and registration."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from onepass.quant.arguments import QuantizeArgs, QuantizeResults
 from onepass.quant.constants import Per, check_rotation, checked_per, group_of, scale_shape
-from onepass.quant.formats import CODE_TYPES
+from onepass.quant.formats import CODE_TYPES, format_of
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.call_cache import CallCache
@@ -17,8 +17,9 @@ from onepass.runtime.operator import Operator, define_alias
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def _allocate_measured(input: Tensor, dtype: torch.dtype, group: Sequence[int], *_: int) -> tuple[Tensor, Tensor]:
-    return dense_like(input, dtype), input.new_empty(scale_shape(input.shape, group), dtype=torch.float32)
+def _allocate_measured(args: QuantizeArgs) -> QuantizeResults:
+    scale = args.input.new_empty(scale_shape(args.input.shape, args.group), dtype=format_of(args.dtype).scale_dtype)
+    return QuantizeResults(dense_like(args.input, args.dtype), scale)
 
 
 def _allocate_converted(values: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], *_: int) -> Tensor:
@@ -26,10 +27,11 @@ def _allocate_converted(values: Tensor, scale: Tensor, dtype: torch.dtype, group
 
 
 # A rotation of 1 is none.
-_quantize = Operator(
+measure_and_encode = Operator(
     "quantize.v2(Tensor input, ScalarType dtype, int[2] group, int rotation) -> (Tensor, Tensor)",
     "onepass.quant",
     _allocate_measured,
+    arguments=QuantizeArgs,
 )
 _encode = Operator(
     "encode.v2(Tensor input, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",
@@ -42,23 +44,23 @@ _dequantize = Operator(
     _allocate_converted,
 )
 for _schema, _operator in {
-    "quantize(Tensor input, ScalarType dtype, int[2] group) -> (Tensor, Tensor)": _quantize,
+    "quantize(Tensor input, ScalarType dtype, int[2] group) -> (Tensor, Tensor)": measure_and_encode,
     "encode(Tensor input, Tensor scale, ScalarType dtype, int[2] group) -> Tensor": _encode,
     "dequantize(Tensor codes, Tensor scale, ScalarType dtype, int[2] group) -> Tensor": _dequantize,
 }.items():
     define_alias(_schema, lambda *args, operator=_operator: operator.overload(*args, 1))
 
 
-def _settle(input: Tensor, dtype: torch.dtype, per: Per, rotation: int | None) -> tuple[Any, ...]:
+def _validate(input: Tensor, dtype: torch.dtype, per: Per, rotation: int | None) -> QuantizeArgs:
     checks.tensor("input", input)
     checks.dtype("dtype", dtype, CODE_TYPES)
     group = group_of(per)
     scale_shape(input.shape, group)  # which a single number may not have
     check_rotation("rotation", rotation, input.shape, group)
-    return input, dtype, group, rotation or 1
+    return QuantizeArgs(input, dtype, group, rotation or 1)
 
 
-_measure = CallCache(_quantize, _settle).call
+_measure = CallCache(measure_and_encode, _validate).call
 
 
 def quantize(
@@ -79,7 +81,7 @@ def quantize(
     if scale is None:
         codes, measured = _measure((input,), (dtype, per, rotation))
         return unchecked(codes, measured, per, input.dtype, rotation)
-    group = _settle(input, dtype, per, rotation)[2]
+    group = _validate(input, dtype, per, rotation).group
     shape = scale_shape(input.shape, group)
     if isinstance(scale, Tensor):
         checks.companion("scale", scale, (torch.float32,), shape, "input", input)

@@ -1,7 +1,6 @@
 """Launch configurations for the conversion kernels."""
 
-from collections.abc import Sequence
-
+from onepass.quant.constants import Group
 from onepass.runtime.device import Device
 from onepass.runtime.gpu.tiling import Tiling, elementwise
 from onepass.runtime.layout import next_power_of_2
@@ -18,21 +17,21 @@ def native_decode(gpu: Device) -> bool:
     return gpu.sm >= 89
 
 
-def convert(M: int, N: int, group: Sequence[int], gpu: Device) -> Tiling:
+def convert(M: int, N: int, group: Group, gpu: Device) -> Tiling:
     """For known scales. A tile never spans two columns of scales."""
-    if group[1]:
-        return Tiling(16 * gpu.warp // 32, group[1], 4, "one column of scales to a tile")
+    if group.cols:
+        return Tiling(16 * gpu.warp // 32, group.cols, 4, "one column of scales to a tile")
     return elementwise(M, N, 16, gpu)
 
 
-def measure_and_encode(N: int, group: Sequence[int], gpu: Device) -> Tiling | None:
+def measure_and_encode(N: int, group: Group, gpu: Device) -> Tiling | None:
     """A tile that holds whole groups, so that the input is read once; None if a group is too large for that."""
-    if group[0] == 0 or (group[1] == 0 and N > _LONGEST_HELD_ROW):
+    if group.rows == 0 or (group.cols == 0 and N > _LONGEST_HELD_ROW):
         return None
     reason = "each group is read once and held in registers"
-    if group[0] > 1:
-        return Tiling(group[0], group[1], 256 // gpu.warp, reason)
-    block = group[1] or max(16, next_power_of_2(N))
+    if group.rows > 1:
+        return Tiling(group.rows, group.cols, 256 // gpu.warp, reason)
+    block = group.cols or max(16, next_power_of_2(N))
     threads = max(128, block // 32)
     return Tiling(max(1, 4096 // block), block, threads // gpu.warp, reason)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onepass.quant.arguments import QuantizeArgs
 from onepass.quant.constants import LEAST_SCALE, scale_shape
 from onepass.quant.formats import format_of
 from onepass.runtime.layout import compute_type
@@ -14,21 +15,22 @@ from onepass.runtime.layout import compute_type
 
 def spread(scale: Tensor, shape: torch.Size, group: Sequence[int]) -> Tensor:
     """`scale` in a shape that broadcasts against the values."""
-    if group[1] == 0:
+    rows, cols = group
+    if cols == 0:
         return scale
-    scale = scale.repeat_interleave(group[0], 0).repeat_interleave(group[1], 1)
+    scale = scale.repeat_interleave(rows, 0).repeat_interleave(cols, 1)
     return scale[: math.prod(shape[:-1]), : shape[-1]].reshape(shape)
 
 
 def _largest_magnitudes(x: Tensor, group: Sequence[int]) -> Tensor:
-    shape = scale_shape(x.shape, group)
+    (rows, cols), shape = group, scale_shape(x.shape, group)
     if x.numel() == 0:
         return x.new_zeros(shape)
-    if group[1] == 0:
-        return x.abs().amax(-1, keepdim=True) if group[0] else x.abs().amax()
-    rows = x.abs().reshape(-1, x.shape[-1])
-    padded = F.pad(rows, (0, -rows.shape[1] % group[1], 0, -rows.shape[0] % group[0]))
-    return padded.reshape(shape[0], group[0], shape[1], group[1]).amax((1, 3))
+    if cols == 0:
+        return x.abs().amax(-1, keepdim=True) if rows else x.abs().amax()
+    matrix, (down, across) = x.abs().reshape(-1, x.shape[-1]), shape
+    padded = F.pad(matrix, (0, -matrix.shape[1] % cols, 0, -matrix.shape[0] % rows))
+    return padded.reshape(down, rows, across, cols).amax((1, 3))
 
 
 def rotate(x: Tensor, size: int) -> Tensor:
@@ -38,7 +40,13 @@ def rotate(x: Tensor, size: int) -> Tensor:
     return x
 
 
-def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> tuple[Tensor, Tensor]:
+def quantize(args: QuantizeArgs) -> tuple[Tensor, Tensor]:
+    return measure_and_encode(*args)
+
+
+def measure_and_encode(
+    input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1
+) -> tuple[Tensor, Tensor]:
     input = rotate(input.float(), rotation)
     amax = _largest_magnitudes(input, group)
     # A tensor divisor, because on a GPU PyTorch divides by a Python number by multiplying with its reciprocal.
@@ -48,9 +56,9 @@ def quantize(input: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: 
 
 
 def encode(input: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int = 1) -> Tensor:
-    largest = format_of(dtype).largest
-    x = (rotate(input.float(), rotation) / spread(scale, input.shape, group)).clamp(-largest, largest)
-    return (x.round().nan_to_num(0.0) if dtype == torch.int8 else torch.where(x.isnan(), torch.nan, x)).to(dtype)
+    format = format_of(dtype)
+    x = (rotate(input.float(), rotation) / spread(scale, input.shape, group)).clamp(-format.largest, format.largest)
+    return (x.round().nan_to_num(0.0) if format.integer else torch.where(x.isnan(), torch.nan, x)).to(dtype)
 
 
 def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Sequence[int], rotation: int) -> Tensor:

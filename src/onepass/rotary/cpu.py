@@ -1,4 +1,4 @@
-"""On a CPU the products take nearly all of a block's time, so the definition serves."""
+"""On a CPU the GEMMs take nearly all of a block's time, so the definition serves."""
 
 from onepass.rotary.reference import rotary_into
 

@@ -12,9 +12,11 @@ _TILE = 2048  # elements, so that each of 128 threads moves 16 bytes of each hal
 
 
 @triton.jit
-def _pairs(rows: tl.tensor, live: tl.tensor, D: tl.constexpr, HALF: tl.constexpr, MIXED: tl.constexpr) -> tl.tuple:
+def _pairs(
+    rows: tl.tensor, live: tl.tensor, D: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tuple:
     """The first and the second element of each pair, from a column of pointers to rows of D."""
-    if MIXED:
+    if INTERLEAVED:
         at = tl.arange(0, 2 * HALF)[None, :]
         both = tl.load(rows + at, live & (at < D), 0.0).to(tl.float32)
         a, b = tl.split(tl.reshape(both, (both.shape[0], HALF, 2)))
@@ -26,24 +28,35 @@ def _pairs(rows: tl.tensor, live: tl.tensor, D: tl.constexpr, HALF: tl.constexpr
 
 
 @triton.jit
-def _turn(
-    x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, first: tl.tensor,
-    stride: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr,
-    NORM: tl.constexpr, MIXED: tl.constexpr,
-) -> None:  # fmt: skip
+def _rotate(
+    x: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    COUNT: tl.constexpr,
+    D: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS: tl.constexpr,
+    NORM: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
     heads, one = first + tl.arange(0, HEADS)[:, None], tl.zeros((1, 1), tl.int32)
     live = heads < COUNT
-    a, b = _pairs(x + heads.to(tl.int64) * stride, live, D, HALF, MIXED)
-    cos_a, cos_b = _pairs(cos + one, one == 0, D, HALF, MIXED)
-    sin_a, sin_b = _pairs(sin + one, one == 0, D, HALF, MIXED)
+    a, b = _pairs(x + heads.to(tl.int64) * stride, live, D, HALF, INTERLEAVED)
+    cos_a, cos_b = _pairs(cos + one, one == 0, D, HALF, INTERLEAVED)
+    sin_a, sin_b = _pairs(sin + one, one == 0, D, HALF, INTERLEAVED)
     if NORM:
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) * (1.0 / D) + eps)
         a, b = a * inverse, b * inverse
     if weight is not None:
-        weight_a, weight_b = _pairs(weight + one, one == 0, D, HALF, MIXED)
+        weight_a, weight_b = _pairs(weight + one, one == 0, D, HALF, INTERLEAVED)
         a, b = a * weight_a, b * weight_b
     a, b = tl.fma(a, cos_a, -b * sin_a), tl.fma(b, cos_b, a * sin_b)
-    if MIXED:
+    if INTERLEAVED:
         at = tl.arange(0, 2 * HALF)[None, :]
         tl.store(out + heads * D + at, tl.reshape(tl.join(a, b), (HEADS, 2 * HALF)), live & (at < D))
     else:
@@ -54,12 +67,33 @@ def _turn(
 
 @triton.jit(do_not_specialize=["T"])
 def rotary(
-    q: tl.tensor, k: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    q_out: tl.tensor, k_out: tl.tensor, T: tl.tensor, q_batch: tl.tensor, q_token: tl.tensor, q_head: tl.tensor,
-    k_batch: tl.tensor, k_token: tl.tensor, k_head: tl.tensor, q_out_batch: tl.tensor, k_out_batch: tl.tensor,
-    angle_batch: tl.tensor, eps: tl.tensor, Q: tl.constexpr, K: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr,
-    HEADS: tl.constexpr, NORM: tl.constexpr, MIXED: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor,
+    k: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    T: tl.tensor,
+    q_batch: tl.tensor,
+    q_token: tl.tensor,
+    q_head: tl.tensor,
+    k_batch: tl.tensor,
+    k_token: tl.tensor,
+    k_head: tl.tensor,
+    q_out_batch: tl.tensor,
+    k_out_batch: tl.tensor,
+    angle_batch: tl.tensor,
+    eps: tl.tensor,
+    Q: tl.constexpr,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS: tl.constexpr,
+    NORM: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
     begin()
     Q_PARTS: tl.constexpr = (Q + HEADS - 1) // HEADS
     PARTS: tl.constexpr = Q_PARTS + (K + HEADS - 1) // HEADS
@@ -67,15 +101,39 @@ def rotary(
     b, t = (row // T).to(tl.int64), (row % T).to(tl.int64)
     angles = b * angle_batch + t * D
     if part < Q_PARTS:
-        _turn(
-            q + b * q_batch + t * q_token, q_weight, cos + angles, sin + angles, q_out + b * q_out_batch + t * (Q * D),
-            part * HEADS, q_head, eps, Q, D, HALF, HEADS, NORM, MIXED,
-        )  # fmt: skip
+        _rotate(
+            q + b * q_batch + t * q_token,
+            q_weight,
+            cos + angles,
+            sin + angles,
+            q_out + b * q_out_batch + t * (Q * D),
+            part * HEADS,
+            q_head,
+            eps,
+            Q,
+            D,
+            HALF,
+            HEADS,
+            NORM,
+            INTERLEAVED,
+        )
     else:
-        _turn(
-            k + b * k_batch + t * k_token, k_weight, cos + angles, sin + angles, k_out + b * k_out_batch + t * (K * D),
-            (part - Q_PARTS) * HEADS, k_head, eps, K, D, HALF, HEADS, NORM, MIXED,
-        )  # fmt: skip
+        _rotate(
+            k + b * k_batch + t * k_token,
+            k_weight,
+            cos + angles,
+            sin + angles,
+            k_out + b * k_out_batch + t * (K * D),
+            (part - Q_PARTS) * HEADS,
+            k_head,
+            eps,
+            K,
+            D,
+            HALF,
+            HEADS,
+            NORM,
+            INTERLEAVED,
+        )
 
 
 @prepared
@@ -86,15 +144,35 @@ def _launch(
     half = triton.next_power_of_2(D // 2)
     heads = min(max(1, _TILE // (2 * half)), triton.next_power_of_2(max(Q, K)))
     return Launch(
-        rotary, index, (B * T * (cdiv(Q, heads) + cdiv(K, heads)),), "a token's heads share its angles", T, *strides,
-        eps or 0.0, Q=Q, K=K, D=D, HALF=half, HEADS=heads, NORM=eps is not None, MIXED=interleaved,
-    )  # fmt: skip
+        rotary,
+        index,
+        (B * T * (cdiv(Q, heads) + cdiv(K, heads)),),
+        "a token's heads share its angles",
+        T,
+        *strides,
+        eps or 0.0,
+        Q=Q,
+        K=K,
+        D=D,
+        HALF=half,
+        HEADS=heads,
+        NORM=eps is not None,
+        INTERLEAVED=interleaved,
+    )
 
 
 def rotary_into(
-    q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
-    eps: float | None, interleaved: bool, q_out: Tensor, k_out: Tensor,
-) -> None:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None,
+    interleaved: bool,
+    q_out: Tensor,
+    k_out: Tensor,
+) -> None:
     if q.numel():
         q, k = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k))
         angle_batch = cos.shape[1:].numel() if cos.shape[0] > 1 else 0

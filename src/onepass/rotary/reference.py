@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def turned(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None, interleaved: bool) -> Tensor:
+def rotated(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None, interleaved: bool) -> Tensor:
     wide = x.float()
     if eps is not None:
         wide = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -16,8 +16,16 @@ def turned(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: floa
 
 
 def rotary_into(
-    q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
-    eps: float | None, interleaved: bool, q_out: Tensor, k_out: Tensor,
-) -> None:  # fmt: skip
-    q_out.copy_(turned(q, q_weight, cos, sin, eps, interleaved))
-    k_out.copy_(turned(k, k_weight, cos, sin, eps, interleaved))
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None,
+    interleaved: bool,
+    q_out: Tensor,
+    k_out: Tensor,
+) -> None:
+    q_out.copy_(rotated(q, q_weight, cos, sin, eps, interleaved))
+    k_out.copy_(rotated(k, k_weight, cos, sin, eps, interleaved))

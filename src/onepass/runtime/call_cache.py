@@ -1,123 +1,114 @@
-"""Repeating a call whose like has been seen: no checks, no planning, and hardly more than the launch."""
+"""Cache validated, bound launches by call signature, so that a repeated call costs little more than its launch."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from onepass.runtime import control, layout
-from onepass.runtime.operator import is_plain, transformed, wants_grad, watched
-from onepass.runtime.unrolled import function, listed, names
-from onepass.runtime.wiring import Wired
+from onepass.runtime import cached_call, control
+from onepass.runtime.cached_call import CachedCall, Fill
+from onepass.runtime.compat import pytorch
+from onepass.runtime.compat.pytorch import FastPath, is_plain, transformed, watched
+from onepass.runtime.gradients import Gradient, SpecifiedGradient, Tensors, wants_grad
 
-_CAPACITY = 1024  # kinds of call for each function; past it they are learnt afresh
+_CAPACITY = 2048  # signatures for each function, of about 4 KB each; past it, each new one replaces the oldest
+RECENT = 8  # calls that are tried in turn for one shape and one set of options, before the whole signature is looked up
 
-Tensors = tuple[Any, ...]
-Attempt = Callable[..., Any]  # makes the call if its tensors and the thread's state are of one kind, or returns None
-_guards: Any = torch._C._dynamo.guards
 _compiling = torch.compiler.is_dynamo_compiling
 
 
-def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """Dynamo's test that tensors are like these: class, dtype, device, sizes, strides and `requires_grad`.
-
-    It also compares dispatch keys, which change under autocast, dispatch modes, tracers and `torch.func`.
-    """
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-
-
-def _attempt(tensors: Tensors, lines: list[str], **visible: Any) -> Attempt:
-    """A function that runs `lines` if it is called as this call was."""
-    present = {f"t{i}": tensor for i, tensor in enumerate(tensors) if tensor is not None}
-    tests = [
-        *(f"{name} is None" for name in names("t", tensors) if name not in present),
-        *(f"type({name}) is type_{name} and not {name}.is_nested" for name in present),  # which would crash a guard
-        "grad_enabled() is grad and current() == controlled and forward_ad._current_level < 0 and not function_mode()",
-        f"matches({listed(present)})",
-    ]
-    return function(
-        listed(names("t", tensors)), f"if not ({' and '.join(tests)}): return", *lines,
-        matches=_guard([*present.values()]), grad_enabled=torch.is_grad_enabled, grad=torch.is_grad_enabled(),
-        current=control.current.get, controlled=control.current.get(), forward_ad=forward_ad,
-        function_mode=torch._C._is_torch_function_mode_enabled,
-        **{f"type_{name}": type(tensor) for name, tensor in present.items()}, **visible,
-    )  # fmt: skip
-
-
-class Repeatable(Protocol):
-    """An `Operator`, or several in a row that act as one."""
+class Cacheable(Protocol):
+    """An `Operator` with records, whose tensors come first and whose kernel backends bind; or several acting as one."""
 
     title: str
-    gradient: Any
+    gradient: Gradient | None
     is_backward: bool
 
     @property
-    def allocate(self) -> Callable[..., Any]: ...
-    def binder(self, device: torch.device) -> Callable[..., Any] | None: ...
+    def allocate(self) -> Callable[[Any], Any]: ...
+    def binder(self, device: torch.device) -> Callable[[Any, Any], Fill] | None: ...
     def __call__(self, *args: Any) -> Any: ...
 
 
-class CallCache:
-    """`shortcut.call(tensors, options)` is `operator(*settle(*tensors, *options))`.
+def remember(table: OrderedDict[Any, Any], key: Any, value: Any) -> None:
+    table[key] = value
+    if len(table) > _CAPACITY:
+        table.popitem(last=False)
 
-    `settle` makes the checks, and may depend on nothing but the options, the tensors' layouts, autocast and the
-    gradient mode. The operator takes its tensors first and returns a tuple, its kernel backends bind, and any
-    gradient that it has is `Wired`. Of what a trainable call returns, only the results that move are there.
+
+def cacheable(operator: Cacheable, given: list[Tensor], fast: FastPath) -> bool:
+    """Whether a call on these tensors, in the thread's present state, may skip the operator."""
+    controlled = control.current.get()
+    if torch.compiler.is_compiling() or transformed() or watched() or (controlled and controlled.explanation):
+        return False
+    if operator.is_backward and wants_grad(*given):
+        return False
+    distinct = len(set(map(id, given))) == len(given)  # which a guard insists on
+    first, *_ = given
+    return distinct and all(map(is_plain, given)) and (not first.is_cuda or first.get_device() == fast.current_gpu())
+
+
+class CallCache:
+    """`cache.call(tensors, options)` is `operator(*validate(*tensors, *options))`, as a tuple.
+
+    `validate` makes the checks and gives the operator's record. It may depend on nothing but the options, the tensors'
+    layouts, autocast and the gradient mode. A call that records a gradient gives None for results that have none.
     """
 
-    def __init__(self, operator: Repeatable, settle: Callable[..., tuple[Any, ...]] = lambda *args: args) -> None:
-        self._operator, self._settle = operator, settle
-        self._known: dict[tuple[Any, ...], list[Attempt]] = {}
-        self._count = 0
+    def __init__(self, operator: Cacheable, validate: Callable[..., Any]) -> None:
+        self._operator, self._validate = operator, validate
+        self._recent: OrderedDict[tuple[Any, ...], tuple[CachedCall, ...]] = OrderedDict()
+        self._by_signature: OrderedDict[tuple[Any, ...], CachedCall] = OrderedDict()
 
-    def call(self, tensors: Tensors, options: tuple[Any, ...], last: list[Attempt] | None = None) -> Any:
-        """A caller whose options never change may keep the attempt that served, in `last`, and try that first."""
+    def call(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
         if _compiling():
-            return self._operator(*self._settle(*tensors, *options))
+            return self._operator(*self._validate(*tensors, *options))
         try:
-            known = self._known.get(key := (options, tensors[0].shape), ())
+            recent = self._recent.get(key := (options, tensors[0].shape), ())
         except (AttributeError, TypeError, RuntimeError):  # no dense tensor, or an unhashable option
-            return self._operator(*self._settle(*tensors, *options))
-        for attempt in known:
-            if results := attempt(*tensors):
-                if last:
-                    last[0] = attempt
+            return self._operator(*self._validate(*tensors, *options))
+        for cached in recent:
+            if results := cached(*tensors):
                 return results
-        args = self._settle(*tensors, *options)
-        if not self._repeatable(tensors, args) or (bind := self._operator.binder(tensors[0].device)) is None:
+        return self._miss(tensors, options, key, recent)
+
+    def _miss(
+        self, tensors: tuple[Any, ...], options: tuple[Any, ...], key: tuple[Any, ...], recent: Sequence[CachedCall]
+    ) -> Any:
+        args, fast = self._validate(*tensors, *options), pytorch.FAST
+        given = [tensor for tensor in tensors if tensor is not None]
+        if fast is None or not (all(map(is_, tensors, args)) and cacheable(self._operator, given, fast)):
             return self._operator(*args)
-        if self._count >= _CAPACITY:
-            self._known, self._count = {}, 0
-        attempt, self._count = self._learn(bind, tensors, args[len(tensors) :]), self._count + 1
-        self._known.setdefault(key, []).insert(0, attempt)  # the newest is tried first
-        return attempt(*tensors) or self._operator(*args)
+        signature = key, *[(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in given]
+        cached = self._by_signature.get(signature)
+        if cached is None or not (results := cached(*tensors)):
+            cached, results = self._bind(args, tensors, given, fast)
+            if cached is None:
+                return self._operator(*args)
+            remember(self._by_signature, signature, cached)
+        remember(self._recent, key, (cached, *recent[: RECENT - 1]))
+        return results
 
-    def _repeatable(self, tensors: Tensors, args: tuple[Any, ...]) -> bool:
-        controlled, given = control.current.get(), [tensor for tensor in tensors if tensor is not None]
-        if torch.compiler.is_compiling() or transformed() or watched() or (controlled and controlled.explanation):
-            return False
-        if self._operator.is_backward and wants_grad(*given):
-            return False
-        distinct = len(set(map(id, given))) == len(given)  # which a guard insists on
-        return distinct and all(map(is_, tensors, args)) and all(map(is_plain, given))
-
-    def _learn(self, bind: Callable[..., Any], tensors: Tensors, settings: tuple[Any, ...]) -> Attempt:
-        operator, index = self._operator, tensors[0].get_device()
-        results = operator.allocate(*tensors, *settings)
-        given, made = listed(names("t", tensors, "None")), listed(names("r", results, "None"))
-        lines = [f"if gpu() != {index}: return operator({given} *settings)"] * (index >= 0)
-        visible = {"gpu": index >= 0 and torch._C._cuda_getDevice, "operator": operator, "settings": settings}
-        visible["fill"], body = bind(*tensors, *settings, *results), [f"fill({given} {made})"]
-        for i, result in reversed(list(enumerate(results))):
-            if result is not None:
-                visible[f"make{i}"] = layout.maker(result.shape, result.stride(), result.dtype, result.device)
-                body.insert(0, f"r{i} = make{i}()")
-        if not (isinstance(operator.gradient, Wired) and wants_grad(*tensors)):
-            return _attempt(tensors, [*lines, *body, f"return {made}"], **visible)
-        learnt = operator.gradient.repeating(operator.title, body, visible, tensors, settings, results)
-        apply, call = learnt or (None, f"operator({given} *settings)")
-        return _attempt(tensors, [*lines, f"return {call}"], apply=apply, **visible)
+    def _bind(
+        self, args: Any, tensors: tuple[Any, ...], given: list[Tensor], fast: FastPath
+    ) -> tuple[CachedCall | None, Tensors | None]:
+        """A cached call for `args`, and the results of this one; or neither."""
+        operator, (first, *_) = self._operator, given
+        if (bind := operator.binder(first.device)) is None:
+            return None, None
+        results, arguments = operator.allocate(args), cached_call.presence(args._fields, tensors)
+        fill = bind(args, results)
+        if operator.gradient is None or not wants_grad(*given):
+            cached = cached_call.guarded(arguments, given, fill, results, fast)  # which refuses a freed storage
+            fill(*tensors, *results)
+            return cached, tuple(results)
+        if not isinstance(operator.gradient, SpecifiedGradient):
+            return None, None
+        run, names = cached_call.unguarded(arguments, fill, results, fast), cached_call.present_names(arguments)
+        if (recording := operator.gradient.around(run, args, names, operator.title, fast)) is None:
+            return None, None
+        del results  # the call allocates its own
+        return cached_call.guarding(arguments, given, recording, fast), recording(*given)

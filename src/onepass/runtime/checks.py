@@ -1,9 +1,11 @@
 """Argument checks. Each message names the argument, what came and what would do."""
 
 import numbers
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+
+from onepass.runtime.compat.pytorch import PLAIN_TYPES, has_storage
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ANY = 2**62
@@ -15,6 +17,11 @@ class ShapeError(ValueError, RuntimeError):
 
 class DtypeError(TypeError, NotImplementedError):
     """A wrong dtype. PyTorch raises NotImplementedError for these, or its base, RuntimeError."""
+
+
+class _OnDevice(Protocol):
+    @property
+    def device(self) -> torch.device: ...
 
 
 def alike(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
@@ -42,9 +49,23 @@ def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> N
         raise DtypeError(f"{name} must have dtype {_listed(dtypes)}, got {value.dtype}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
+    if type(value) in PLAIN_TYPES and not torch.compiler.is_compiling() and has_storage(value):
+        stored_bytes(name, value)
 
 
-def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+def stored_bytes(name: str, value: torch.Tensor) -> int:
+    """The bytes that `value` spans. Its storage must still hold them: FSDP and offloaders free it with `resize_(0)`."""
+    span = value.nbytes
+    if span and not value.is_contiguous():
+        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        span = (last + 1) * value.itemsize
+    needed, held = span + value.storage_offset() * value.itemsize, value.untyped_storage().nbytes()
+    if span and held < needed:
+        raise ShapeError(f"{name} must have a storage of {needed} bytes, got one of {held}: it was freed or shrunk")
+    return span
+
+
+def same_device(name: str, value: _OnDevice, other_name: str, other: _OnDevice) -> None:
     if value.device != other.device:
         raise ShapeError(f"{name} must be on the device of {other_name}, {other.device}, got {value.device}")
 

@@ -1,6 +1,6 @@
 """What a caller can say about, or learn of, the calls in a block: `backend` and `explain`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -50,6 +50,7 @@ class Explanation:
 class Control:
     forced: str | None = None
     explanation: Explanation | None = None
+    plan: Hashable = None  # of the GEMM, in the place of the planner's: for the sweep and the tests
 
 
 # None outside `backend` and `explain`, so that an ordinary call pays for one look-up.

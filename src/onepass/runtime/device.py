@@ -1,10 +1,13 @@
 """Facts about a GPU, as plain values that planners can read and tests can make up."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
 import torch
+
+from onepass.runtime.compat import pytorch
 
 FORKS: list[None] = []  # not empty in a process that was forked after `import onepass`
 if hasattr(os, "register_at_fork"):
@@ -37,3 +40,13 @@ def facts(index: int) -> Device:
     found = torch.cuda.get_device_properties(index)
     arch = found.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
     return Device(arch, found.multi_processor_count, found.warp_size)
+
+
+_UNCHANGED = nullcontext()
+
+
+def on_device(index: int) -> AbstractContextManager[object]:
+    """Make the device of a tensor whose `get_device()` is `index` current, quickly if it already is."""
+    if index < 0 or (pytorch.FAST is not None and pytorch.FAST.current_gpu() == index):
+        return _UNCHANGED
+    return torch.cuda.device(index)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -32,15 +31,6 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 def dense_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def maker(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
-    """Allocates such tensors with Inductor's allocators, which are twice as quick, but only know the current GPU."""
-    guards: Any = torch._C._dynamo.guards
-    empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
-    return partial(empty, tuple(shape), tuple(strides), dtype)
 
 
 def zero(*tensors: torch.Tensor | None) -> None:
@@ -84,13 +74,20 @@ def rows(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
     return (packed(tensor), width) if stride is None else (tensor, stride)
 
 
+def in_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy if its last dimension does not lie as evenly spaced, dense rows."""
+    return packed(tensor) if row_stride(tensor, tensor.shape[-1]) is None else tensor
+
+
 def row_strides(tensors: Sequence[torch.Tensor | None], width: int) -> list[int]:
     """The row stride that a function from `reading_rows` will find in each tensor; 0 for None."""
     strides = (0 if tensor is None else row_stride(tensor, width) for tensor in tensors)
     return [width if stride is None else stride for stride in strides]
 
 
-def reading_rows(fill: Callable[..., None], tensors: Sequence[torch.Tensor | None], width: int) -> Callable[..., None]:
+def reading_rows(
+    fill: Callable[..., object], tensors: Sequence[torch.Tensor | None], width: int
+) -> Callable[..., object]:
     """`fill`, whose first arguments are laid out like `tensors`, after copying any that do not lie as rows."""
     copied = {i for i, tensor in enumerate(tensors) if tensor is not None and row_stride(tensor, width) is None}
     return (lambda *given: fill(*(packed(t) if i in copied else t for i, t in enumerate(given)))) if copied else fill
@@ -102,7 +99,9 @@ class Matrix(NamedTuple):
     M: int
     N: int
     strides: list[int]  # between rows, of each tensor in turn; 0 for None
-    reading: Callable[[Callable[..., None]], Callable[..., None]]  # wraps a function, to copy any tensor that needs it
+    reading: Callable[
+        [Callable[..., object]], Callable[..., object]
+    ]  # wraps a function, to copy any tensor that needs it
 
 
 def matrix(*tensors: torch.Tensor | None) -> Matrix:
@@ -119,7 +118,7 @@ def matrix(*tensors: torch.Tensor | None) -> Matrix:
     M, strides = last.numel() // N, row_strides(seen, N)
     copied = [tensor is not None and row_stride(tensor, N) is None for tensor in seen]
 
-    def reading(fill: Callable[..., None]) -> Callable[..., None]:
+    def reading(fill: Callable[..., object]) -> Callable[..., object]:
         if not any(copied):
             return fill
         return lambda *given: fill(*(packed(t) if copy else t for t, copy in zip(permuted(given), copied, strict=True)))

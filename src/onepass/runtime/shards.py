@@ -1,14 +1,17 @@
 """DTensors: each process runs an op on its own shards, and autograd sees to the rest."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Of an op's tensors, the one whose sharding the results follow, and for each how many first dimensions line up with
-# that one's. The op must treat every place along those apart.
-Rule = tuple[int, Sequence[int]]
+
+class Rule(NamedTuple):
+    """How an op's tensors may be sharded. The op must treat every place along the aligned dimensions apart."""
+
+    leader: int  # the tensor whose sharding the results follow
+    aligned_dims: Sequence[int]  # for each tensor, how many first dimensions line up with the leader's
 
 
 def is_sharded(tensor: Any) -> bool:

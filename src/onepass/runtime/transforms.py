@@ -5,33 +5,47 @@ reference, as PyTorch composes its own.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-if TYPE_CHECKING:
-    from onepass.runtime.operator import Operator
+from onepass.runtime.compat.pytorch import FastPath
+from onepass.runtime.gradients import Gradient
 
 
-def _pulled_back(function: Callable[..., Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...]) -> Sequence[Any]:
-    if torch._C._are_functorch_transforms_active() or any(map(is_functorch_wrapped_tensor, tensors)):
-        return torch.func.vjp(function, *tensors)[1](grads)  # which refuses to run under hooks on saved tensors
+class Transformable(Protocol):
+    """What is used here of an `Operator`."""
+
+    title: str
+    tensor_count: int
+    gradient: Gradient | None
+
+    def __call__(self, *args: Any) -> Any: ...
+    def reference(self, *args: Any) -> Any: ...
+    def beneath_autograd(self, *args: Any) -> Any: ...
+
+
+def _pulled_back(
+    function: Callable[..., Any], tensors: Sequence[Tensor], grads: tuple[Tensor, ...], fast: FastPath
+) -> Sequence[Tensor | None]:
+    if fast.transforms_active() or any(map(fast.is_transform_wrapper, tensors)):
+        _, pull_back, *_ = torch.func.vjp(function, *tensors)  # which refuses to run under hooks on saved tensors
+        return pull_back(grads)
     further = torch.is_grad_enabled()
     with torch.enable_grad():
         tensors = [tensor.view_as(tensor) for tensor in tensors]  # apart, even if one was computed from another
-        pairs = [pair for pair in zip(function(*tensors), grads, strict=True) if pair[0].requires_grad]
+        pairs = [(y, grad) for y, grad in zip(function(*tensors), grads, strict=True) if y.requires_grad]
     if not pairs:
         return [None] * len(tensors)
     results, grads = zip(*pairs, strict=True)
     return torch.autograd.grad(results, tensors, grads, create_graph=further, allow_unused=True)
 
 
-def transformable(operator: "Operator") -> Callable[..., Any]:
+def transformable(operator: Transformable, fast: FastPath) -> Callable[..., Any]:
     """For an operator whose tensors come first, and which takes one more leading dimension on all of them alike."""
-    count, gradient = len(operator.tensor_positions), operator.gradient
+    count, gradient = operator.tensor_count, operator.gradient
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
         ctx.reference_settings = inputs[count:]
@@ -44,19 +58,19 @@ def transformable(operator: "Operator") -> Callable[..., Any]:
             gradient.setup_context(ctx, inputs, output)
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, moving = ctx.saved_tensors, [i for i in range(count) if ctx.needs_input_grad[i]]
+        tensors, needed = ctx.saved_tensors, [i for i in range(count) if ctx.needs_input_grad[i]]
 
-        def composed(*moved: Tensor) -> tuple[Tensor, ...]:
-            merged = dict(enumerate(tensors)) | dict(zip(moving, moved, strict=True))
+        def composed(*varied: Tensor) -> tuple[Tensor, ...]:
+            merged = dict(enumerate(tensors)) | dict(zip(needed, varied, strict=True))
             results = operator.reference(*merged.values(), *ctx.reference_settings)
             return tuple(result for result, grad in zip(results, grads, strict=True) if grad is not None)
 
         given = tuple(grad for grad in grads if grad is not None)
-        found = _pulled_back(composed, [tensors[i] for i in moving], given) if given else ()
-        return tuple(map(dict(zip(moving, found, strict=False)).get, range(len(ctx.needs_input_grad))))
+        found = _pulled_back(composed, [tensors[i] for i in needed], given, fast) if given else ()
+        return tuple(map(dict(zip(needed, found, strict=False)).get, range(len(ctx.needs_input_grad))))
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        with forward_ad._set_fwd_grad_enabled(True):
+        with fast.forward_grad_enabled(True):
             duals = [
                 tensor if tangent is None else forward_ad.make_dual(forward_ad.unpack_dual(tensor).primal, tangent)
                 for tensor, tangent in zip(ctx.saved_tensors, tangents, strict=False)

@@ -1,12 +1,14 @@
-"""The Numba kernels of the activations. `at` holds addresses, 0 for what is absent, and `model` gives their type."""
+"""The Numba kernels of the activations. An address is 0 for what is absent, and `model` gives their type."""
 
 from typing import Any
 
 import numpy as np
 from numba import types
 
+from onepass.activation.arguments import BackwardTensors, ForwardTensors
 from onepass.activation.cpu_math import value_and_slope
 from onepass.quant.cpu_math import encode_row
+from onepass.quant.formats import Encoding
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.lanes import LANES, load, look_up, store
 from onepass.runtime.cpu.math import by_type, inline, narrow, segment, widen
@@ -18,8 +20,8 @@ _PANEL = 1024
 @inline
 def _compute(x: Any, found: Any, which: int, slopes: bool) -> None:
     for i in range(len(x)):
-        pair = value_and_slope(x[i], which)
-        found[i] = pair[1] if slopes else pair[0]
+        value, slope = value_and_slope(x[i], which)
+        found[i] = slope if slopes else value
 
 
 @by_type
@@ -43,23 +45,29 @@ def _evaluate(x: Any, found: Any, function: Any, slopes: Any) -> Any:
 
 
 @kernel
-def activation_forward_lookup(begin: int, end: int, at: Any, table: Any, N: int, strides: Any) -> None:
+def activation_forward_lookup(
+    begin: int, end: int, addresses: Any, table: Any, N: int, strides: ForwardTensors
+) -> None:
+    at = ForwardTensors(*addresses)
     for item in range(begin, end):
         m, left, width = segment(item, N)
-        x = row_at(at[0], table[0], m * strides[0] + left, width)
-        y = row_at(at[2], table[0], m * strides[2] + left, width)
+        x = row_at(at.x, table[0], m * strides.x + left, width)
+        y = row_at(at.y, table[0], m * strides.y + left, width)
         for i in range(width):
             y[i] = table[x[i]]
 
 
 @kernel
-def activation_backward_lookup(begin: int, end: int, at: Any, model: Any, table: Any, N: int, strides: Any) -> None:
+def activation_backward_lookup(
+    begin: int, end: int, addresses: Any, model: Any, table: Any, N: int, strides: BackwardTensors
+) -> None:
+    at = BackwardTensors(*addresses)
     slopes = table[1]
     for item in range(begin, end):
         m, left, width = segment(item, N)
-        dy = row_at(at[0], model, m * strides[0] + left, width)
-        x = row_at(at[1], model, m * strides[1] + left, width)
-        dx = row_at(at[3], model, m * strides[3] + left, width)
+        dy = row_at(at.dy, model, m * strides.dy + left, width)
+        x = row_at(at.x, model, m * strides.x + left, width)
+        dx = row_at(at.dx, model, m * strides.dx + left, width)
         for i in range(0, width & -LANES, LANES):
             store(dx, i, load(dy, i, 0) * look_up(slopes, x, i))
         for i in range(width & -LANES, width):
@@ -67,52 +75,59 @@ def activation_backward_lookup(begin: int, end: int, at: Any, model: Any, table:
 
 
 @kernel
-def activation_forward(begin: int, end: int, at: Any, model: Any, function: Any, N: int, strides: Any) -> None:
+def activation_forward(
+    begin: int, end: int, addresses: Any, model: Any, function: Any, N: int, strides: ForwardTensors
+) -> None:
+    at = ForwardTensors(*addresses)
     memory, (values,) = workspace(widen(model), _PANEL, (True,))
     for item in range(begin, end):
         m, start, length = segment(item, N)
         for left in range(start, start + length, _PANEL):
             width = min(_PANEL, start + length - left)
-            x = row_at(at[0], model, m * strides[0] + left, width)
-            up = row_at(at[1], model, m * strides[1] + left, width)
-            y = row_at(at[2], model, m * strides[2] + left, width)
+            x = row_at(at.x, model, m * strides.x + left, width)
+            up = row_at(at.up, model, m * strides.up + left, width)
+            y = row_at(at.y, model, m * strides.y + left, width)
             _evaluate(x, values, function, False)
             for i in range(width):
-                y[i] = narrow(values[i] * widen(up[i]) if at[1] else values[i], y)
+                y[i] = narrow(values[i] * widen(up[i]) if at.up else values[i], y)
     release(memory)
 
 
 @kernel
 def activation_codes(
-    begin: int, end: int, at: Any, model: Any, function: Any, N: int, strides: Any, codes: Any
+    begin: int, end: int, addresses: Any, model: Any, function: Any, N: int, strides: Any, encoding: Encoding
 ) -> None:
+    (x_at, up_at, codes_at, scale_at), (x_stride, up_stride) = addresses, strides
     memory, (values,) = workspace(widen(model), N, (True,))
     for m in range(begin, end):
-        _evaluate(row_at(at[0], model, m * strides[0], N), values, function, False)
-        up = row_at(at[1], model, m * strides[1], N if at[1] else 0)
+        _evaluate(row_at(x_at, model, m * x_stride, N), values, function, False)
+        up = row_at(up_at, model, m * up_stride, N if up_at else 0)
         for i in range(len(up)):
             values[i] *= widen(up[i])
-        encode_row(values, at[2] + m * N, at[3] + 4 * m, codes)
+        encode_row(values, codes_at + m * N, scale_at + 4 * m, encoding)
     release(memory)
 
 
 @kernel
-def activation_backward(begin: int, end: int, at: Any, model: Any, function: Any, N: int, strides: Any) -> None:
+def activation_backward(
+    begin: int, end: int, addresses: Any, model: Any, function: Any, N: int, strides: BackwardTensors
+) -> None:
+    at = BackwardTensors(*addresses)
     memory, (found,) = workspace(widen(model), _PANEL, (True,))
     for item in range(begin, end):
         m, start, length = segment(item, N)
         for left in range(start, start + length, _PANEL):
             width = min(_PANEL, start + length - left)
-            dy = row_at(at[0], model, m * strides[0] + left, width)
-            x = row_at(at[1], model, m * strides[1] + left, width)
-            up = row_at(at[2], model, m * strides[2] + left, width)
-            dx = row_at(at[3], model, m * strides[3] + left, width)
-            d_up = row_at(at[4], model, m * strides[4] + left, width)
-            if at[3]:
+            dy = row_at(at.dy, model, m * strides.dy + left, width)
+            x = row_at(at.x, model, m * strides.x + left, width)
+            up = row_at(at.up, model, m * strides.up + left, width)
+            dx = row_at(at.dx, model, m * strides.dx + left, width)
+            d_up = row_at(at.d_up, model, m * strides.d_up + left, width)
+            if at.dx:
                 _evaluate(x, found, function, True)
                 for i in range(width):
-                    dx[i] = narrow(widen(dy[i]) * found[i] * widen(up[i]) if at[2] else widen(dy[i]) * found[i], dx)
-            if at[4]:
+                    dx[i] = narrow(widen(dy[i]) * found[i] * widen(up[i]) if at.up else widen(dy[i]) * found[i], dx)
+            if at.d_up:
                 _evaluate(x, found, function, False)
                 for i in range(width):
                     d_up[i] = narrow(widen(dy[i]) * found[i], d_up)
@@ -120,6 +135,6 @@ def activation_backward(begin: int, end: int, at: Any, model: Any, function: Any
 
 
 @kernel
-def activation_table(begin: int, end: int, x: Any, which: int, table: Any) -> None:
+def activation_table(begin: int, end: int, x: Any, which: int, values: Any, slopes: Any) -> None:
     for i in range(begin, end):
-        table[0, i], table[1, i] = value_and_slope(x[i], which)
+        values[i], slopes[i] = value_and_slope(x[i], which)

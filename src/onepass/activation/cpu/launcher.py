@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from onepass.activation.arguments import (
+    ActivationArgs,
+    ActivationResults,
+    BackwardArgs,
+    BackwardTensors,
+    ForwardTensors,
+    Gradients,
+)
 from onepass.activation.constants import PLAIN
 from onepass.activation.cpu import kernels
 from onepass.quant.constants import LEAST_SCALE
@@ -19,55 +27,62 @@ from onepass.runtime.cpu.pages import expect_writes
 from onepass.runtime.cpu.rows import MODELS
 from onepass.runtime.cpu.threads import spreading
 
-Fill = Callable[..., None]
+Fill = Callable[..., object]
+
+
+class _Tables(NamedTuple):
+    """By the bits of a 16-bit input."""
+
+    wide: Any  # a row of float32 values, and one of slopes
+    rounded: Any  # the bits of the values
 
 
 @cache
-def _tables(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    """By the bits of the input: float32 values and slopes, and the bits of the rounded values."""
+def _tables(name: str, dtype: torch.dtype) -> _Tables:
     every = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16)).view(dtype).float()
-    table = np.empty((2, 1 << 16), np.float32)
-    kernels.activation_table(0, 1 << 16, every.numpy(), PLAIN.index(name), table)
-    return table, array(torch.from_numpy(table[0]).to(dtype)).view(np.uint16)
+    values, slopes = table = np.empty((2, 1 << 16), np.float32)
+    kernels.activation_table(0, 1 << 16, every.numpy(), PLAIN.index(name), values, slopes)
+    return _Tables(table, array(torch.from_numpy(values).to(dtype)).view(np.uint16))
 
 
 def _function(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    return MODELS[dtype], _tables(name, dtype)[0] if dtype.itemsize == 2 else PLAIN.index(name)
+    """The `model` and the `function` of a kernel."""
+    return MODELS[dtype], _tables(name, dtype).wide if dtype.itemsize == 2 else PLAIN.index(name)
 
 
-def _bind(loop: Any, function: tuple[Any, ...], inputs: Sequence[Any], results: Sequence[Tensor | None]) -> Fill:
-    if inputs[0].numel() == 0:
-        return lambda *tensors: None
+def _bind(
+    loop: Any,
+    function: tuple[Any, ...],
+    inputs: Sequence[Tensor | None],
+    results: Sequence[Tensor | None],
+    record: type[ForwardTensors] | type[BackwardTensors],
+) -> Fill:
     M, N, strides, reading = layout.matrix(*inputs, *results)
-    items, fixed = M * layout.cdiv(N, SEGMENT), (*function, N, tuple(strides))
+    items, fixed = M * layout.cdiv(N, SEGMENT), (*function, N, record._make(strides))
     return reading(expect_writes(spreading(loop, items, 2 * min(N, SEGMENT), (*inputs, *results), fixed), results))
 
 
-def _bind_codes(name: str, input: Tensor, up: Tensor | None, dtype: torch.dtype) -> Fill:
-    if input.numel() == 0:
-        return lambda *tensors: tensors[-1].fill_(LEAST_SCALE)
-    N, function = input.shape[-1], _function(name, input.dtype)
-    fixed = *function, N, tuple(layout.row_strides((input, up), N)), format_of(dtype).encoding
-    run = spreading(kernels.activation_codes, input.numel() // N, 3 * N, (input, up, input, input), fixed)
-    return layout.reading_rows(run, (input, up), N)
-
-
-def activation(
-    input: Tensor, up: Tensor | None, name: str, codes: torch.dtype | None, output: Tensor, scale: Tensor | None
-) -> Fill:
+def activation(args: ActivationArgs, results: ActivationResults) -> Fill:
+    x, up, name, codes = args
+    if x.numel() == 0:
+        return lambda x, up, out, scale: scale is None or scale.fill_(LEAST_SCALE)
     if codes is not None:
-        return _bind_codes(name, input, up, codes)
-    if up is None and input.element_size() == 2:
-        fill = _bind(kernels.activation_forward_lookup, _tables(name, input.dtype)[1:], (input, up), (output,))
+        N = x.shape[-1]
+        fixed = *_function(name, x.dtype), N, tuple(layout.row_strides((x, up), N)), format_of(codes).encoding
+        run = spreading(kernels.activation_codes, x.numel() // N, 3 * N, (x, up, *results), fixed)
+        return layout.reading_rows(run, (x, up), N)
+    function: tuple[Any, ...]
+    if up is None and x.itemsize == 2:
+        loop, function = kernels.activation_forward_lookup, (_tables(name, x.dtype).rounded,)
     else:
-        fill = _bind(kernels.activation_forward, _function(name, input.dtype), (input, up), (output,))
-    return lambda input, up, output, _: fill(input, up, output)
+        loop, function = kernels.activation_forward, _function(name, x.dtype)
+    fill = _bind(loop, function, (x, up), (results.out,), ForwardTensors)
+    return lambda x, up, out, scale: fill(x, up, out)
 
 
-def activation_backward(
-    grad: Tensor, input: Tensor, up: Tensor | None, name: str, wanted: Sequence[bool], *results: Tensor | None
-) -> Fill:
-    loop = (
-        kernels.activation_backward_lookup if up is None and input.element_size() == 2 else kernels.activation_backward
-    )
-    return _bind(loop, _function(name, input.dtype), (grad, input, up), results)
+def activation_backward(args: BackwardArgs, results: Gradients) -> Fill:
+    grad, x, up, name, _ = args
+    if grad.numel() == 0:
+        return lambda *tensors: None
+    loop = kernels.activation_backward_lookup if up is None and x.itemsize == 2 else kernels.activation_backward
+    return _bind(loop, _function(name, x.dtype), (grad, x, up), results, BackwardTensors)

@@ -1,81 +1,96 @@
 """Binding the activation kernels to the layout of a call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from onepass.activation import plan
+from onepass.activation.arguments import (
+    ActivationArgs,
+    ActivationResults,
+    BackwardArgs,
+    BackwardTensors,
+    ForwardTensors,
+    Gradients,
+)
 from onepass.activation.gpu import kernels
-from onepass.quant.constants import LEAST_SCALE, ROW
-from onepass.quant.formats import format_of
-from onepass.quant.gpu import quantize
+from onepass.quant.constants import LEAST_SCALE
+from onepass.quant.formats import Format, format_of
+from onepass.quant.gpu import quantize_rows
 from onepass.quant.plan import native_encode
 from onepass.runtime import device, layout
 from onepass.runtime.gpu import tiling
 from onepass.runtime.gpu.launch import Launch, prepared
 
-Fill = Callable[..., None]
+Fill = Callable[..., object]
 
 
 @prepared
 def _elementwise(
-    backward: bool, index: int, name: str, itemsize: int, inputs: int, M: int, N: int, *strides: int
+    index: int, name: str, itemsize: int, inputs: int, M: int, N: int, strides: ForwardTensors | BackwardTensors
 ) -> Launch:
-    kernel = kernels.activation_backward if backward else kernels.activation_forward
+    kernel = kernels.activation_backward if isinstance(strides, BackwardTensors) else kernels.activation_forward
     tiles = plan.activation(M, N, itemsize, inputs, device.facts(index))
     grid, align = (tiles.programs(M, N),), tiling.row_alignment(M, N, *strides)
     return Launch(kernel, index, grid, tiles.reason, M, N, strides, NAME=name, **tiles.constants, ALIGN=align)
 
 
-def _bind(backward: bool, name: str, first: Tensor, *rest: Tensor | None) -> Fill:
-    if first.numel() == 0:
-        return lambda *tensors: None
-    inputs = 1 if not backward and rest[0] is None else 2
-    M, N, strides, reading = layout.matrix(first, *rest)
-    launch = _elementwise(backward, first.get_device(), name, first.element_size(), inputs, M, N, *strides)
-    return reading(launch.for_one_signature())
+def _bind_forward(name: str, x: Tensor, up: Tensor | None, y: Tensor) -> Fill:
+    M, N, strides, reading = layout.matrix(x, up, y)
+    launch = _elementwise(x.get_device(), name, x.itemsize, 1 if up is None else 2, M, N, ForwardTensors._make(strides))
+    return reading(launch.bind(x, up, y))
 
 
 @prepared
-def _encoding(index: int, name: str, itemsize: int, codes: torch.dtype, M: int, N: int, *strides: int) -> Launch | None:
-    gpu, align = device.facts(index), layout.alignment(N, *strides)
-    held = tiling.held_rows(N, itemsize)
+def _encoding(index: int, name: str, itemsize: int, format: Format, M: int, N: int, *strides: int) -> Launch | None:
+    gpu, held = device.facts(index), tiling.held_rows(N, itemsize)
     if held is None:
         return None
     return Launch(
-        kernels.activation_codes, index, (layout.cdiv(M, held.rows),), "each row is read once and held in registers",
-        M, N, strides, NAME=name, FORMAT=format_of(codes), NATIVE=native_encode(gpu), T=held, ALIGN=align,
+        kernels.activation_codes,
+        index,
+        (layout.cdiv(M, held.rows),),
+        "each row is read once and held in registers",
+        *(M, N, *strides),
+        NAME=name,
+        FORMAT=format,
+        NATIVE=native_encode(gpu),
+        TILE=held,
+        ALIGN=layout.alignment(N, *strides),
         num_warps=held.threads // gpu.warp,
-    )  # fmt: skip
+    )
 
 
-def _bind_codes(name: str, input: Tensor, up: Tensor | None, dtype: torch.dtype) -> Fill:
-    if input.numel() == 0:
-        return lambda *tensors: tensors[-1].fill_(LEAST_SCALE)
-    N = input.shape[-1]
-    sizes = input.numel() // N, N, *layout.row_strides((input, up), N)
-    if launch := _encoding(input.get_device(), name, input.element_size(), dtype, *sizes):
-        return layout.reading_rows(launch.for_one_signature(), (input, up), N)
+def _bind_codes(name: str, x: Tensor, up: Tensor | None, results: ActivationResults) -> Fill:
+    N = x.shape[-1]
+    sizes = x.numel() // N, N, *layout.row_strides((x, up), N)
+    if launch := _encoding(x.get_device(), name, x.itemsize, format_of(results.out.dtype), *sizes):
+        return layout.reading_rows(launch.bind(x, up, *results), (x, up), N)
 
     def through_memory(x: Tensor, up: Tensor | None, codes: Tensor, scale: Tensor) -> None:
         values = torch.empty_like(codes, dtype=torch.float32)
-        _bind(False, name, x, up, values)(x, up, values)
-        quantize(values, dtype, ROW, 1)(values, codes, scale)
+        _bind_forward(name, x, up, values)(x, up, values)
+        quantize_rows(values, 1, codes, scale)
 
     return through_memory
 
 
-def activation(
-    input: Tensor, up: Tensor | None, name: str, codes: torch.dtype | None, output: Tensor, scale: Tensor | None
-) -> Fill:
-    if codes is not None:
-        return _bind_codes(name, input, up, codes)
-    fill = _bind(False, name, input, up, output)
-    return lambda input, up, output, _: fill(input, up, output)
+def activation(args: ActivationArgs, results: ActivationResults) -> Fill:
+    if args.input.numel() == 0:
+        return lambda x, up, out, scale: scale is None or scale.fill_(LEAST_SCALE)
+    if args.codes is not None:
+        return _bind_codes(args.name, args.input, args.up, results)
+    fill = _bind_forward(args.name, args.input, args.up, results.out)
+    return lambda x, up, out, scale: fill(x, up, out)
 
 
-def activation_backward(
-    grad: Tensor, input: Tensor, up: Tensor | None, name: str, wanted: Sequence[bool], *results: Tensor | None
-) -> Fill:
-    return _bind(True, name, grad, input, up, *results)
+def activation_backward(args: BackwardArgs, results: Gradients) -> Fill:
+    if args.grad.numel() == 0:
+        return lambda *tensors: None
+    tensors = args.grad, args.input, args.up, *results
+    M, N, strides, reading = layout.matrix(*tensors)
+    launch = _elementwise(
+        args.grad.get_device(), args.name, args.grad.itemsize, 2, M, N, BackwardTensors._make(strides)
+    )
+    return reading(launch.bind(*tensors))

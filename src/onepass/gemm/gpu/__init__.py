@@ -1,4 +1,4 @@
-"""The product's Triton backend."""
+"""The GEMM's Triton backend."""
 
 from onepass.gemm.gpu.launcher import low_rank_linear, scaled_linear
 

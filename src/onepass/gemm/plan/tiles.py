@@ -1,70 +1,95 @@
-"""The configurations that the product kernels are compiled for, and a plan that names one."""
+"""The configurations that the GEMM kernels are compiled for, and a plan that names one.
+
+A kernel multiplies rows of X by rows of Y. X is `a` and Y is `w`, unless a Hopper tile swaps them. Both kinds of tile
+tell the scheduler their `x_size`, `y_size`, `parts`, `spans`, `split_k`, `shifts_x` and `shifts_y`.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
+
+WARPGROUP_ROWS = 64  # of X, in one wgmma instruction
 
 
 @dataclass(frozen=True)
 class Tile:
-    """For the portable kernels: `rows` x `cols` of the result, `depth` terms a step."""
+    """For the portable kernels: `rows` x `cols` of the result, and `block_k` elements of K in a step."""
 
     rows: int
     cols: int
-    depth: int
+    block_k: int
     warps: int
     stages: int
     matvec: bool = False
     swap: bool = False  # multiply w by a, so that decoded weights are the operand that stays in registers
-    partial: bool = False  # leave the sums for the finishing kernel
-    promote: bool = False  # add each step's product to float32 apart, because the matrix unit's own sums are short
-    wide: bool = False  # 64-bit integer sums
+    partial: bool = False  # leave the accumulator for the finishing kernel
+    promote: bool = False  # add each step's result to float32 apart, because the tensor cores' accumulator is short
+    wide: bool = False  # a 64-bit integer accumulator
     native_fp8: bool = False
     native_decode: bool = False
 
+    parts = spans = 1
+    split_k = shifts_x = shifts_y = False
+
+    @property
+    def x_size(self) -> int:
+        return self.rows
+
+    @property
+    def y_size(self) -> int:
+        return self.cols
+
     @property
     def name(self) -> str:
-        return f"{'matvec ' if self.matvec else ''}{self.rows}x{self.cols}x{self.depth}, {self.warps} warps"
+        return f"{'matvec ' if self.matvec else ''}{self.rows}x{self.cols}x{self.block_k}, {self.warps} warps"
 
 
 @dataclass(frozen=True)
 class HopperTile:
-    """For the Hopper kernel: `consumers` warpgroups, each with 64 rows of X by `parts` times `width` rows of Y."""
+    """For the Hopper kernel: `consumers` warpgroups, each with 64 rows of X by `parts` times `y_size` rows of Y."""
 
     consumers: int
     parts: int
-    width: int
+    y_size: int
     stages: int
     spans: int  # parts that lie side by side in the result; a gated pair counts once
-    piece: int  # columns that the epilogue handles at once
-    staged: bool  # results leave by TMA, a piece at a time; otherwise straight from registers
+    subtile: int  # columns that the epilogue handles at once
+    tma_store: bool  # results leave by TMA, a subtile at a time; otherwise straight from registers
     swap: bool = False  # X is w and Y is a
     partial: bool = False
     promote: bool = False
-    one_w_scale: bool = False  # a part lies within one row of (128, 128) blocks
-    depth: int = 1  # blocks in a stage
+    one_w_scale: bool = False  # a part lies within one row of square blocks
+    blocks: int = 1  # of K, in a stage
+    block_k: int = 128  # elements of K in a block
     resident: int = 1  # programs that fit on a multiprocessor
-    movable: bool = True  # a tile may start at any row of Y
-    instruction: int = 32  # terms that one matrix instruction adds up: 16 for a 16-bit operand
+    shifts_x: bool = True  # a tile at this edge moves back over its neighbour, and is not masked
+    shifts_y: bool = True
+    instruction_k: int = 32  # elements of K in one wgmma instruction: 16 for a 16-bit operand
     overlapped: bool = False  # one part's epilogue runs while the other part is multiplied
-    terms: int = 128  # in a block
+
+    @property
+    def x_size(self) -> int:
+        return WARPGROUP_ROWS * self.consumers
+
+    @property
+    def split_k(self) -> bool:
+        return self.partial
 
     @property
     def rows(self) -> int:
-        return self.width if self.swap else 64 * self.consumers
+        return self.y_size if self.swap else self.x_size
 
     @property
     def cols(self) -> int:
-        return 64 * self.consumers if self.swap else self.spans * self.width
+        return self.x_size if self.swap else self.spans * self.y_size
 
     @property
     def name(self) -> str:
         return f"hopper {self.rows}x{self.cols}"
 
 
-@dataclass(frozen=True)
-class Plan:
-    tile: Any  # Tile or HopperTile
-    splits: int  # shares of K
+class Plan(NamedTuple):
+    tile: Tile | HopperTile
+    splits: int  # of K
     reason: str
 
     @property

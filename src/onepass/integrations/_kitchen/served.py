@@ -7,7 +7,7 @@ import torch
 from comfy_kitchen.constraints import ParamConstraint, ValidationResult
 from torch import Tensor
 
-from onepass.runtime.operator import wants_grad
+from onepass.runtime.gradients import wants_grad
 
 Call = Mapping[str, Any]  # the arguments, by name
 FLOAT = ParamConstraint(frozenset({torch.float32, torch.bfloat16, torch.float16}))

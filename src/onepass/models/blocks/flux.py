@@ -103,18 +103,18 @@ class _Flux(Plan):
         v = torch.cat([stream.v for stream in streams], 1) if len(streams) > 1 else streams[0].v
         cos, sin = (each.to(v.device)[None] for each in angles)
         q, k, start = v.new_empty(v.shape), v.new_empty(v.shape), 0
-        turned: list[Any] = []
+        rotated: list[Any] = []
         for own_q, own_k, _, q_norm, k_norm in streams:
             span, start = slice(start, start + own_q.shape[1]), start + own_q.shape[1]
             shared = cos[:, span], sin[:, span], q_norm.eps, True
             if torch.compiler.is_compiling():  # which fuses these with their concatenation
-                turned.append(
-                    [reference.turned(own_q, q_norm.weight, *shared), reference.turned(own_k, k_norm.weight, *shared)]
+                rotated.append(
+                    [reference.rotated(own_q, q_norm.weight, *shared), reference.rotated(own_k, k_norm.weight, *shared)]
                 )
             else:
                 rotary_into(own_q, own_k, q_norm.weight, k_norm.weight, *shared, q[:, span], k[:, span])
-        if turned:
-            q, k = (torch.cat(each, 1) for each in zip(*turned, strict=True))
+        if rotated:
+            q, k = (torch.cat(each, 1) for each in zip(*rotated, strict=True))
         return self.dispatch(q, k, v, backend=m["attn"].processor._attention_backend).flatten(2).to(v.dtype)
 
     def samples(self, block: Any, random: Callable[..., Tensor]) -> Iterator[dict[str, Any]]:

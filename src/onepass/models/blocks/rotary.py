@@ -30,7 +30,7 @@ def _turns_halves(function: Any) -> bool:
     generator = torch.Generator().manual_seed(0)
     q, k, cos, sin = torch.rand(4, 2, 3, 5, 8, generator=generator, dtype=torch.float32, device="cpu")
     cos, sin = cos[:, 0], sin[:, 0]
-    wanted = [reference.turned(x.transpose(1, 2), None, cos, sin, None, False).transpose(1, 2) for x in (q, k)]
+    wanted = [reference.rotated(x.transpose(1, 2), None, cos, sin, None, False).transpose(1, 2) for x in (q, k)]
     try:
         return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(function(q, k, cos, sin), wanted, strict=True))
     except Exception:

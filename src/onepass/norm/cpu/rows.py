@@ -1,11 +1,10 @@
 """What the Numba norm kernels share.
 
-They are compiled for the types of the main tensors, of which `models` has a value each. Other operands pass through
-working rows of the compute type. `at` holds addresses, 0 for what is absent, and each of `places` is an operand's
-kind, its row stride, and how many rows share one of its own.
+They are compiled for the types of the main tensors. Other operands pass through working rows of the compute type.
+Addresses are 0 for what is absent.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -19,13 +18,21 @@ PIECE = 2048  # terms added in the compute type before a sum moves to float64
 NO_OFFSET = -0.0  # keeps the sign of a zero
 
 
+class Place(NamedTuple):
+    """How an operand is stored."""
+
+    kind: int  # of `KINDS`
+    stride: int
+    repeat: int  # consecutive rows of the input that share one of its rows
+
+
 @by_type
 def shrink_factor(model: Any) -> Any:
     return (lambda model: SHRINK_64) if model == types.float64 else (lambda model: np.float32(SHRINK_32))
 
 
 @inline
-def refresh(values: Any, address: int, place: Any, m: int, until: int, offset: float) -> int:
+def refresh(values: Any, address: int, place: Place, m: int, until: int, offset: float) -> int:
     """Keep an operand's working row current for row `m`. Returns the row at which it next changes."""
     if m < until:
         return until

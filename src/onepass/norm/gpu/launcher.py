@@ -1,161 +1,191 @@
 """Binding the norm kernels to the layout of a call."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from onepass.norm import form, plan
-from onepass.norm.form import GROUPED, OWN, Form, Sharing
-from onepass.norm.gpu import backward
+from onepass.norm.arguments import BackwardArgs, ForwardArgs, Gradients, NormResults, operands
+from onepass.norm.form import GROUPED, OWN, Fill, Form, Sharing, Sharings, Slots
+from onepass.norm.gpu import backward, rows
 from onepass.norm.gpu.forward import norm_forward
 from onepass.norm.gpu.split import norm_split
-from onepass.quant.constants import ROW
 from onepass.quant.formats import Format, format_or_none
-from onepass.quant.gpu import quantize
+from onepass.quant.gpu import quantize_rows
 from onepass.quant.plan import native_encode
 from onepass.runtime import device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 
-Fill = Callable[..., None]
+_MANY_ROWS = 2**31
 
 
-def _form(centre: bool, offset: float, shares: Sequence[Sharing], codes: Format | None, M: int) -> Form:
-    return Form(centre, offset != 0, shares[0].kind, shares[1].kind, shares[2].kind, codes, M >= 2**31)
+class _Problem(NamedTuple):
+    device: int
+    M: int
+    N: int
+    centre: bool
+    offset: float
+    shares: Sharings
+
+    def form(self, codes: Format | None = None, rotation: int = 1) -> Form:
+        weight, bias, gate = (share.kind for share in self.shares)
+        return Form(self.centre, self.offset != 0, weight, bias, gate, codes, self.M >= _MANY_ROWS, rotation)
+
+    def divisor(self, share: Sharing) -> int:
+        """`share.repeat` as `rows.shared_start` takes it. Below 2**31 rows, a multiplier and a shift stand for it."""
+        if self.M >= _MANY_ROWS or share.kind != GROUPED:
+            return share.repeat if share.kind == GROUPED else 0
+        shift = 31 + (share.repeat - 1).bit_length()
+        return layout.cdiv(1 << shift, share.repeat) << 6 | shift
 
 
-def _divisor(share: Sharing, F: Form) -> int:
-    """`share.repeat` as `rows.shared_start` takes it. Below 2**31 rows, a multiplier and a shift stand for it."""
-    if F.many_rows or share.kind != GROUPED:
-        return share.repeat if share.kind == GROUPED else 0
-    shift = 31 + (share.repeat - 1).bit_length()
-    return layout.cdiv(1 << shift, share.repeat) << 6 | shift
+def _problem(args: ForwardArgs | BackwardArgs, normalised: Tensor) -> _Problem:
+    M, N = form.sizes(normalised, args.dims)
+    return _Problem(normalised.get_device(), M, N, args.centre, args.offset, form.sharings(args, M, N))
 
 
 @prepared
 def _forward(
-    index: int, itemsize: int, F: Form, M: int, N: int, eps: float, offset: float, strides: tuple[int, ...],
-    shares: tuple[Sharing, ...],
-) -> tuple[Launch, ...]:  # fmt: skip
-    gpu, align = device.facts(index), layout.alignment(N, *strides)
-    scalars = M, N, 1 / N, eps, offset, strides, *(_divisor(share, F) for share in shares)
-    if chosen := plan.forward(M, N, itemsize, F.rotation):
+    problem: _Problem, strides: rows.Strides, eps: float, itemsize: int, codes: Format | None, rotation: int
+) -> tuple[Launch, ...]:
+    """One launch, or the three steps of `norm_split`."""
+    index, M, N, gpu = problem.device, problem.M, problem.N, device.facts(problem.device)
+    scalars = M, N, 1 / N, eps, problem.offset, strides, *map(problem.divisor, problem.shares)
+    constants: dict[str, Any] = {"ALIGN": layout.alignment(N, *strides)}
+    if chosen := plan.forward(M, N, itemsize, rotation):
         tile, grid = chosen.tile, (layout.cdiv(M, chosen.tile.rows),)
-        options = {
-            "F": F,
-            "T": tile,
-            "ALIGN": align,
-            "NATIVE": native_encode(gpu),
-            "num_warps": tile.threads // gpu.warp,
-        }
-        return (Launch(norm_forward, index, grid, chosen.reason, *scalars, **options),)
+        constants.update(FORM=problem.form(codes, rotation), TILE=tile, NATIVE=native_encode(gpu))
+        warps = tile.threads // gpu.warp
+        return (Launch(norm_forward, index, grid, chosen.reason, *scalars, **constants, num_warps=warps),)
     segments, reason = M * layout.cdiv(N, plan.SEGMENT), "the row is too long for one program"
-    options = {
-        "F": replace(F, codes=None, rotation=1),
-        "SEGMENT": plan.SEGMENT,
-        "ALIGN": align,
-        "num_warps": 256 // gpu.warp,
-    }
+    constants.update(FORM=problem.form(), SEGMENT=plan.SEGMENT, num_warps=256 // gpu.warp)
     return tuple(
-        Launch(norm_split, index, (programs,), reason, *scalars, **options, STEP=step)
+        Launch(norm_split, index, (programs,), reason, *scalars, **constants, STEP=step)
         for step, programs in (("measure", segments), ("combine", M), ("normalise", segments))
     )
 
 
-def _in_segments(steps: Sequence[Fill], M: int, N: int, rotation: int) -> Fill:
+def _in_segments(launches: Sequence[Launch], args: ForwardArgs, like: NormResults, M: int, N: int) -> Fill:
+    wide, rotation = layout.compute_type(args.input.dtype), args.rotation
+    written = like.out if like.scale is None else wide
+    steps = [launch.bind(*operands(args), written, like.total, like.stats, None, wide) for launch in launches]
+
     def fill(*tensors: Tensor) -> None:
-        *inputs, y, total, stats, scale = tensors
-        wide = layout.compute_type(inputs[0].dtype)
-        parts = y.new_empty((M, layout.cdiv(N, plan.SEGMENT) + 1, 3), dtype=wide)
-        values = y if scale is None else torch.empty_like(y, dtype=wide)
+        *inputs, out, total, stats, scale = tensors
+        parts = out.new_empty((M, layout.cdiv(N, plan.SEGMENT) + 1, 3), dtype=wide)
+        values = out if scale is None else torch.empty_like(out, dtype=wide)
         for step in steps:
             step(*inputs, values, total, stats, None, parts)
         if scale is not None:
-            quantize(values, y.dtype, ROW, rotation)(values, y, scale)
+            quantize_rows(values, rotation, out, scale)
 
     return fill
 
 
-def norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None, dims: int,
-    centre: bool, offset: float, eps: float, dtype: torch.dtype, keep: bool, *results: Tensor | None,
-    rotation: int = 1,
-) -> Fill:  # fmt: skip
-    if input.numel() == 0:
+def norm(args: ForwardArgs, results: NormResults) -> Fill:
+    if args.input.numel() == 0:
         return form.fill_empty
-    (M, N), tensors = form.sizes(input, dims), (input, weight, bias, residual, gate)
-    shares = tuple(form.sharing(operand, M, N) for operand in (weight, bias, gate))
-    F, strides = _form(centre, offset, shares, format_or_none(dtype), M), tuple(layout.row_strides(tensors, N))
-    itemsize = max(tensor.element_size() for tensor in (input, *results[:2]) if tensor is not None)
-    launches = _forward(input.get_device(), itemsize, replace(F, rotation=rotation), M, N, eps, offset, strides, shares)
-    steps = [launch.for_one_signature() for launch in launches]
-    return layout.reading_rows(steps[0] if len(steps) == 1 else _in_segments(steps, M, N, rotation), tensors, N)
+    problem, tensors = _problem(args, args.input), operands(args)
+    strides = rows.Strides._make(layout.row_strides(tensors, problem.N))
+    itemsize = max(tensor.itemsize for tensor in (args.input, results.out, results.total) if tensor is not None)
+    first, *later = launches = _forward(problem, strides, args.eps, itemsize, format_or_none(args.dtype), args.rotation)
+    fill = _in_segments(launches, args, results, problem.M, problem.N) if later else first.bind(*tensors, *results)
+    return layout.reading_rows(fill, tensors, problem.N)
 
 
-rotated_norm, layer_norm_into = form.variants(norm)
+rotated_norm, layer_norm_into = norm, form.into_buffer(norm)
+
+
+class _Backward(NamedTuple):
+    row_sums: Launch | None  # first, for rows that do not fit in registers
+    main: Launch
+    parameter_grads: Launch | None  # last, if a gradient has several parts
+    sums: int  # numbers that the first leaves
+    partials: int  # numbers that the last adds up
 
 
 @prepared
-def _backward(
-    index: int, load: plan.Load, F: Form, M: int, N: int, offset: float, strides: tuple[int, ...],
-    shares: tuple[Sharing, ...], summed: tuple[int, ...],
-) -> tuple[Launch | None, Launch, Launch | None, int]:  # fmt: skip
-    gpu, align, group_rows = device.facts(index), layout.alignment(N, *strides), form.group_rows(M, *shares)
-    chosen = plan.backward(M // group_rows, group_rows, N, load, gpu)
-    tile, parts = chosen.tile, M // group_rows * chosen.walkers
-    summing = finish = None
-    if tile.segment:
-        summing = Launch(
-            backward.norm_row_sums, index, (M * layout.cdiv(N, tile.segment),), chosen.reason, N, offset, strides,
-            _divisor(shares[0], F), F=F, SEGMENT=tile.segment, ALIGN=align, num_warps=256 // gpu.warp,
-        )  # fmt: skip
+def _backward(problem: _Problem, strides: backward.Strides, load: plan.Load, slots: Slots) -> _Backward:
+    index, M, N, shares = problem.device, problem.M, problem.N, problem.shares
+    gpu, group_rows, weight_divisor = device.facts(index), shares.group_rows(M), problem.divisor(shares.weight)
+    tile, reason, walkers, resident = plan.backward(M // group_rows, group_rows, N, load, gpu)
+    parts, segments = M // group_rows * walkers, M * layout.cdiv(N, tile.segment) if tile.segment else 0
+    constants: dict[str, Any] = {"FORM": problem.form(), "ALIGN": layout.alignment(N, *strides)}
+    row_sums = parameter_grads = None
+    if segments:
+        scalars, warps = (N, problem.offset, strides, weight_divisor), 256 // gpu.warp
+        row_sums = Launch(
+            backward.norm_row_sums,
+            index,
+            (segments,),
+            reason,
+            *scalars,
+            **constants,
+            SEGMENT=tile.segment,
+            num_warps=warps,
+        )
     main = Launch(
-        backward.norm_backward, index, (parts * layout.cdiv(N, tile.block * tile.chunks),), chosen.reason, group_rows,
-        chosen.walkers, N, 1 / N, offset, strides, _divisor(shares[0], F), _divisor(shares[2], F), F=F, T=tile,
-        SLOTS=form.slots(summed),
-        ALIGN=align, num_warps=tile.threads // gpu.warp,
-        maxnreg=min(65536 // chosen.resident & -8, 255),
-    )  # fmt: skip
-    each = [shares[which].repeat // group_rows * chosen.walkers for which in summed]
+        backward.norm_backward,
+        index,
+        (parts * layout.cdiv(N, tile.block * tile.chunks),),
+        reason,
+        *(group_rows, walkers, N, 1 / N, problem.offset, strides, weight_divisor, problem.divisor(shares.gate)),
+        **constants,
+        TILE=tile,
+        WEIGHT_SLOT=slots.weight,
+        BIAS_SLOT=slots.bias,
+        GATE_SLOT=slots.gate,
+        num_warps=tile.threads // gpu.warp,
+        maxnreg=min(65536 // resident & -8, 255),
+    )
+    each = [share.repeat // group_rows * walkers for share, slot in zip(shares, slots, strict=True) if slot >= 0]
     if max(each, default=1) > 1:
         adding = plan.parameter_grads(min(each))
-        grid = (parts // min(each) * layout.cdiv(N, adding.block), len(summed))
-        finish = Launch(
+        grid = (parts // min(each) * layout.cdiv(N, adding.block), slots.used)
+        parameter_grads = Launch(
             backward.norm_parameter_grads, index, grid, adding.reason, parts, N, *(each * 3)[:3], **adding.constants
         )
-    return summing, main, finish, parts
+    return _Backward(row_sums, main, parameter_grads, 2 * segments, parts * slots.used * N)
 
 
-def norm_backward(
-    grad: Tensor, total_grad: Tensor | None, total: Tensor, weight: Tensor | None, bias: Tensor | None,
-    gate: Tensor | None, input: Tensor | None, stats: Tensor, dims: int, centre: bool, offset: float, eps: float,
-    wanted: Sequence[bool], input_dtype: torch.dtype | None, *results: Tensor | None,
-) -> Fill:  # fmt: skip
-    if total.numel() == 0:
+def _load(args: BackwardArgs, shares: Sharings, slots: Slots) -> plan.Load:
+    def sizes(*tensors: Tensor | None) -> list[int]:
+        return [0 if tensor is None else tensor.itemsize for tensor in tensors]
+
+    main = sizes(args.grad, args.total_grad, args.total)
+    streamed, weight = sum(main + sizes(args.gate, args.input)), sum(sizes(args.weight))
+    return plan.Load(max(main), streamed, weight, shares.weight.kind == OWN, slots.used)
+
+
+def norm_backward(args: BackwardArgs, results: Gradients) -> Fill:
+    if args.total.numel() == 0:
         return form.fill_empty_gradients
-    (M, N), tensors = form.sizes(total, dims), (grad, total_grad, total, weight, gate, input)
-    shares = tuple(form.sharing(operand, M, N) for operand in (weight, bias, gate))
-    summed = form.summed(shares, results[1:4])
-    F, strides = _form(centre, offset, shares, None, M), tuple(layout.row_strides(tensors, N))
-    sizes = [0 if tensor is None else tensor.element_size() for tensor in tensors]
-    load = plan.Load(max(sizes[:3]), sum(sizes) - sizes[3], sizes[3], F.weight == OWN, len(summed))
-    *launches, parts = _backward(total.get_device(), load, F, M, N, offset, strides, shares, summed)
-    summing, main, finish = (launch and launch.for_one_signature() for launch in launches)
-    segments, unused = launches[0].grid[0] if launches[0] else 0, (None,) * (3 - len(summed))
+    problem, wide = _problem(args, args.total), args.stats.dtype
+    read, slots = (
+        (args.grad, args.total_grad, args.total, args.weight, args.gate, args.input),
+        form.slots(problem.shares, results),
+    )
+    strides = backward.Strides._make(layout.row_strides(read, problem.N))
+    launches = _backward(problem, strides, _load(args, problem.shares, slots), slots)
+    summed, unused = [False, *(slot >= 0 for slot in slots)], (None,) * (len(slots) - slots.used)  # of the results
+    first = launches.row_sums and launches.row_sums.bind(args.grad, args.total, args.weight, wide, wide)
+    last = launches.parameter_grads and launches.parameter_grads.bind(wide, *compress(results, summed), *unused)
+    main = launches.main.bind(*read, wide, None if first is None else wide, *results, None if last is None else wide)
+    sum_count, partial_count = launches.sums, launches.partials
 
-    def fill(
-        dy: Tensor, d_later: Tensor, x: Tensor, weight: Tensor, _: Tensor, gate: Tensor, source: Tensor, stats: Tensor,
-        dx: Tensor, *gradients: Tensor | None,
-    ) -> None:  # fmt: skip
+    def fill(*tensors: Tensor) -> None:
+        dy, d_later, x, weight, _, gate, source, stats, *gradients = tensors
         sums = partials = None
-        if summing is not None:
-            sums = stats.new_empty(2 * segments)
-            summing(dy, x, weight, stats, sums)
-        if finish is not None:
-            partials = stats.new_empty(parts * len(summed) * N)
-        main(dy, d_later, x, weight, gate, source, stats, sums, dx, *gradients, partials)
-        if finish is not None:
-            finish(partials, *[gradients[slot] for slot in summed], *unused)
+        if first is not None:
+            sums = stats.new_empty(sum_count)
+            first(dy, x, weight, stats, sums)
+        if last is not None:
+            partials = stats.new_empty(partial_count)
+        main(dy, d_later, x, weight, gate, source, stats, sums, *gradients, partials)
+        if last is not None:
+            last(partials, *compress(gradients, summed), *unused)
 
-    return form.reading_gradient_rows(fill, (grad, total_grad, total, weight, None, gate, input), stats, N)
+    return form.reading_gradient_rows(fill, args, problem.N)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from onepass.norm.gpu import rows as steps
 from onepass.norm.gpu.forward import stream
-from onepass.norm.gpu.rows import Numbers, Operands
+from onepass.norm.gpu.rows import Divisors, Numbers, Operands, Strides
 from onepass.runtime.gpu.math import begin, divide
 from onepass.runtime.gpu.rows import every, read, spans
 
@@ -21,11 +21,11 @@ def _store_triple(at: tl.tensor, values: tl.tuple) -> None:
 
 
 @triton.jit
-def _measure(o: Operands, where: tl.tuple, count: tl.tensor, at: tl.tensor, F: tl.constexpr) -> None:
-    pieces = steps.load(o, where)
-    steps.store_total(o, where, pieces, None)
+def _measure(operands: Operands, where: tl.tuple, count: tl.tensor, at: tl.tensor, FORM: tl.constexpr) -> None:
+    pieces = steps.load(operands, where)
+    steps.store_total(operands, where, pieces, None)
     per_count = divide(tl.full((), 1, count.dtype), count)
-    centre, rest, square = steps.held_moments(pieces, where, steps.first_values(o), per_count, F, True)
+    centre, rest, square = steps.held_moments(pieces, where, steps.first_values(operands), per_count, FORM, True)
     _store_triple(at, (centre, rest, (square - rest * rest) * count))
 
 
@@ -40,50 +40,69 @@ def _segments(parts: tl.tensor, start: tl.tensor, origin: tl.tensor, N: tl.tenso
 
 
 @triton.jit
-def _combine(o: Operands, n: Numbers, parts: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr) -> None:
-    segments, origin = tl.cdiv(n.N, SEGMENT), tl.load(parts)
+def _combine(operands: Operands, numbers: Numbers, parts: tl.tensor, FORM: tl.constexpr, SEGMENT: tl.constexpr) -> None:
+    segments, origin = tl.cdiv(numbers.N, SEGMENT), tl.load(parts)
     total, squares = tl.zeros((1, 512), origin.dtype), tl.zeros((1, 512), origin.dtype)
     for start in range(0, segments, 512):
-        count, mean, _ = _segments(parts, start, origin, n.N, SEGMENT)
+        count, mean, _ = _segments(parts, start, origin, numbers.N, SEGMENT)
         total = tl.fma(count, mean, total)
-    shifted = tl.sum(total, 1) * n.per_N
+    shifted = tl.sum(total, 1) * numbers.per_N
     for start in range(0, segments, 512):
-        count, mean, within = _segments(parts, start, origin, n.N, SEGMENT)
+        count, mean, within = _segments(parts, start, origin, numbers.N, SEGMENT)
         squares += tl.fma(count * (mean - shifted[:, None]), mean - shifted[:, None], within)
-    variance = tl.sum(squares, 1) * n.per_N
+    variance = tl.sum(squares, 1) * numbers.per_N
     centre, rest = steps.split_mean(origin, shifted)
-    rstd, fits = steps.inverse_deviation(variance, n.eps, True), variance < float("inf")
+    rstd, fits = steps.inverse_deviation(variance, numbers.eps, True), variance < float("inf")
     _store_triple(parts + 3 * segments, (tl.where(fits, centre, float("nan")), rest, rstd))
-    steps.save(o, (centre - steps.first_values(o)) + rest if F.centre else rest, rstd, None, fits)
+    steps.save(operands, (centre - steps.first_values(operands)) + rest if FORM.centre else rest, rstd, None, fits)
     if tl.max(fits.to(tl.int32), 0) == 0:
-        stream(o, n, F, 4096, 1, False, True)
+        stream(operands, numbers, FORM, 4096, 1, False, True)
 
 
 @triton.jit(do_not_specialize=["M", "weight_divisor", "bias_divisor", "gate_divisor"])
 def norm_split(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, gate: tl.tensor, y: tl.tensor,
-    total: tl.tensor, stats: tl.tensor, scale: tl.tensor, parts: tl.tensor, M: tl.tensor, N: tl.tensor,
-    per_N: tl.float64, eps: tl.float64, offset: tl.float64, strides: tl.tuple, weight_divisor: tl.tensor,
-    bias_divisor: tl.tensor, gate_divisor: tl.tensor, F: tl.constexpr, SEGMENT: tl.constexpr, ALIGN: tl.constexpr,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    stats: tl.tensor,
+    scale: tl.tensor,
+    parts: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    per_N: tl.float64,
+    eps: tl.float64,
+    offset: tl.float64,
+    strides: Strides,
+    weight_divisor: tl.tensor,
+    bias_divisor: tl.tensor,
+    gate_divisor: tl.tensor,
+    FORM: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    ALIGN: tl.constexpr,
     STEP: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     begin()
-    n = steps.numbers(x, N, (per_N, eps, offset), strides, (weight_divisor, bias_divisor, gate_divisor), ALIGN)
-    segments = tl.cdiv(n.N, SEGMENT)
+    divisors = Divisors(weight_divisor, bias_divisor, gate_divisor)
+    numbers = steps.numbers_of(x, Numbers(N, per_N, eps, offset, strides, divisors), ALIGN)
+    segments = tl.cdiv(numbers.N, SEGMENT)
     # The last step runs backwards, to start with what the first one left in the cache.
     item = tl.num_programs(0) - 1 - tl.program_id(0) if STEP == "normalise" else tl.program_id(0)
     row = (item if STEP == "combine" else item // segments).to(tl.int64) + tl.arange(0, 1)
-    o = Operands(x, weight, bias, residual, gate, y, total, stats, scale, steps.starts(row, n, F))
+    operands = Operands(x, weight, bias, residual, gate, y, total, stats, scale, steps.starts(row, numbers, FORM))
     start, parts = item % segments * SEGMENT, parts + 3 * (segments + 1) * row
-    where = spans(start, every(1), n.N, SEGMENT, 1, 1)
+    where = spans(start, every(1), numbers.N, SEGMENT, 1, 1)
     if STEP == "measure":
-        count = tl.minimum(n.N - start, SEGMENT).to(n.eps.dtype)
-        _measure(o, where, count, parts + 3 * (item % segments), F)
+        count = tl.minimum(numbers.N - start, SEGMENT).to(numbers.eps.dtype)
+        _measure(operands, where, count, parts + 3 * (item % segments), FORM)
     elif STEP == "combine":
-        _combine(o, n, parts, F, SEGMENT)
+        _combine(operands, numbers, parts, FORM, SEGMENT)
     else:
         at = parts + 3 * segments
         centre, rest, rstd = tl.load(at), tl.load(at + 1), tl.load(at + 2)
-        values = steps.load(o, where) if total is None else (read(total + o.at.dense, where[0]),)
-        finished = steps.results(values, where, (centre, rest, rstd), o, n, F)
-        steps.store(o, where, finished, None, centre == centre, F, False)
+        values = steps.load(operands, where) if total is None else (read(total + operands.at.dense, where[0]),)
+        finished = steps.results(values, where, (centre, rest, rstd), operands, numbers, FORM)
+        steps.store(operands, where, finished, None, centre == centre, FORM, False)

@@ -1,6 +1,6 @@
 """Building the cell grid on the device, and looking a query up in it. `constants.py` describes the grid."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -171,7 +171,7 @@ def _launches(index: int, size: Sizes, axes: int, r2: float, widening: float) ->
     bits, buckets = size.bits, size.tables << size.bits
     block = min(plan.SCAN_BLOCK, 1 << bits)
     blocks, reason = (1 << bits) // block, f"tables of {1 << bits} buckets"
-    placing = {"AXES": axes, "PACKED": size.width == 0, "BLOCK": 256, "num_warps": 4}
+    placing: dict[str, Any] = {"AXES": axes, "PACKED": size.width == 0, "BLOCK": 256, "num_warps": 4}
     return _Launches(
         Launch(grid_clear, index, (layout.cdiv(buckets, 2048),), reason, buckets, BLOCK=2048),
         Launch(grid_place, index, (layout.cdiv(size.rows, 256),), reason, *size, bits, r2, widening, **placing),

@@ -1,5 +1,7 @@
 """Building the tree on the device. `constants.py` describes it."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -139,7 +141,8 @@ def tree_boxes(
 
 @prepared
 def _launches(index: int, size: Sizes, axes: int, strides: tuple[int, int]) -> tuple[Launch, ...]:
-    bits, kind = plan.curve_bits(size.clouds), {"AXES": axes, "PACKED": size.width == 0}
+    bits = plan.curve_bits(size.clouds)
+    kind: dict[str, Any] = {"AXES": axes, "PACKED": size.width == 0}
     reason = f"a Hilbert curve of {bits} bits an axis"
     launches = [
         Launch(tree_frames, index, (size.clouds,), reason, *size, **kind, num_warps=16),

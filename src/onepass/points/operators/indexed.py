@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from onepass.points.operators.pool import EXTREMES, scatter_to_winners
+from onepass.runtime import shards
+from onepass.runtime.gradients import Gradient, wants_grad
 from onepass.runtime.layout import compute_type
-from onepass.runtime.operator import Gradient, Operator, wants_grad
+from onepass.runtime.operator import Operator
 
 
 def _allocate(
@@ -58,7 +60,7 @@ _pool = Operator(
     "onepass.points",
     _allocate,
     Gradient(_save, _backward),
-    sharding=lambda features, indices, *_: (1, [1, 2, 0, 2] if indices.dim() == 3 else [0] * 4),
+    sharding=lambda features, indices, *_: shards.Rule(1, [1, 2, 0, 2] if indices.dim() == 3 else [0] * 4),
 )
 _scatter = Operator(
     "pool_lists_backward(Tensor grad, Tensor indices, Tensor? offsets, Tensor? weights, Tensor? counts, SymInt points)"

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from onepass.points import clouds
 from onepass.runtime import shards
+from onepass.runtime.gradients import Gradient
 from onepass.runtime.layout import compute_type
-from onepass.runtime.operator import Gradient, Operator, define_alias
+from onepass.runtime.operator import Operator, define_alias
 
 EXTREMES = ("max", "min")
 
@@ -91,7 +92,7 @@ def _times(grad: Tensor, weight: Tensor) -> Tensor:
 
 def _sharding(features: Tensor, points: Tensor, queries: Tensor, *rest: Any) -> shards.Rule:
     cloud, query = clouds.by_cloud(points, queries, rest[2])
-    return 2, [cloud, cloud, query, 0, cloud, cloud, 0, 0, 0]
+    return shards.Rule(2, [cloud, cloud, query, 0, cloud, cloud, 0, 0, 0])
 
 
 # A stored squared radius, if there is one, replaces the number. Kernels read it in place, so there is no host sync.

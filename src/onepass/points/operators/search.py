@@ -36,7 +36,7 @@ def _allocate_voxels(points: Tensor, bounds: Tensor | None, size: float) -> tupl
 
 def _sharding(points: Tensor, queries: Tensor | None, point_bounds: Any, query_bounds: Any, *_: Any) -> shards.Rule:
     cloud, query = clouds.by_cloud(points, queries, query_bounds)
-    return int(queries is not None), [cloud, query, cloud, cloud, 0, 0]
+    return shards.Rule(int(queries is not None), [cloud, query, cloud, cloud, 0, 0])
 
 
 point_grid = Operator(

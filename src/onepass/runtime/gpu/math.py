@@ -25,9 +25,13 @@ def widen(value: tl.tensor) -> tl.tensor:
     if COMPILED and cuda_capability_geq(8) and value.dtype == tl.bfloat16 and len(value.shape) == 2:
         # ptxas takes three instructions for a pair.
         return tl.inline_asm_elementwise(
-            "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xFFFF0000; }", "=r,=r,r", [value],
-            tl.float32, True, 2,
-        )  # fmt: skip
+            "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xFFFF0000; }",
+            "=r,=r,r",
+            [value],
+            tl.float32,
+            True,
+            2,
+        )
     else:
         return value if value.dtype == tl.float64 else value.to(tl.float32)
 

@@ -1,7 +1,8 @@
 """Rows held in registers as a tuple of pieces, each of shape (ROWS, BLOCK). What belongs to a row has shape (ROWS,).
 
 Pieces let a width such as 3072 or 5120 fill its registers, where one power of two would leave up to half idle.
-A span says where a piece lies: its columns, which elements exist, and which columns do.
+A span says where a piece lies: its columns, which elements exist, and which columns do. It is a plain tuple, because
+Triton drops the field names of a record that is appended to one.
 """
 
 import triton
@@ -13,7 +14,7 @@ from onepass.runtime.gpu.math import widen
 @triton.jit
 def spans(
     start: tl.tensor, live: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, EDGES: tl.constexpr
-) -> tl.tuple:  # fmt: skip
+) -> tl.tuple:
     """CHUNKS pieces from column `start` of the `live` rows. The last EDGES of them may pass N."""
     found = ()
     for i in tl.static_range(CHUNKS):
@@ -41,26 +42,30 @@ def every(ROWS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def at(rows: tl.tensor, span: tl.tuple) -> tl.tensor:
     """`rows` points to the start of each row, or of one that all share."""
+    cols, _, _ = span
     if len(rows.shape) == 0:
-        return rows + span[0]
+        return rows + cols
     else:
-        return rows[:, None] + span[0]
+        return rows[:, None] + cols
 
 
 @triton.jit
 def read(rows: tl.tensor, span: tl.tuple, LAST_USE: tl.constexpr = False) -> tl.tensor:
-    return widen(tl.load(at(rows, span), span[1], 0.0, eviction_policy="evict_first" if LAST_USE else ""))
+    _, mask, _ = span
+    return widen(tl.load(at(rows, span), mask, 0.0, eviction_policy="evict_first" if LAST_USE else ""))
 
 
 @triton.jit
 def write(rows: tl.tensor, span: tl.tuple, values: tl.tensor, live: tl.tensor = None) -> None:
-    tl.store(at(rows, span), values, span[1] if live is None else span[1] & live[:, None])
+    _, mask, _ = span
+    tl.store(at(rows, span), values, mask if live is None else mask & live[:, None])
 
 
 @triton.jit
 def trimmed(values: tl.tensor, span: tl.tuple) -> tl.tensor:
     """Zeros past the end of the row."""
-    return tl.where(span[2], values, 0.0)
+    _, _, inside = span
+    return tl.where(inside, values, 0.0)
 
 
 @triton.jit

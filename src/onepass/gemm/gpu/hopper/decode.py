@@ -1,9 +1,12 @@
-"""Turning 8-bit weights into the 16-bit operand of a matrix instruction, two codes at a time."""
+"""Turning 8-bit weights into the 16-bit operand of wgmma, two codes at a time."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from onepass.gemm.gpu.hopper.tiles import sum_layout
+from onepass.gemm.gpu.hopper.layouts import acc_layout
+from onepass.gemm.gpu.scheduler import WARPGROUP_ROWS
+
+STRIP = gl.constexpr(64)  # elements of K that are decoded at once
 
 
 @gluon.constexpr_function
@@ -21,13 +24,13 @@ def _conversion(name: str, bfloat: bool) -> str:
 
 
 @gluon.jit
-def strips(block: gl.tensor, T: gl.constexpr) -> gl.tuple:
-    """A block of codes from shared memory, in registers, 64 terms to a tensor."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, sum_layout(T.width, T.instruction), 2)
-    if T.terms == 64:
+def strips(block: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """A block of codes from shared memory, in registers, a strip to a tensor."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, acc_layout(TILE.y_size, TILE.instruction_k), 2)
+    if TILE.block_k == STRIP:
         return (block.load(layout),)
     else:
-        a, b = gl.split(gl.permute(gl.reshape(block.load(layout), (64, 2, 64)), (0, 2, 1)))
+        a, b = gl.split(gl.permute(gl.reshape(block.load(layout), (WARPGROUP_ROWS, 2, STRIP)), (0, 2, 1)))
         return gl.convert_layout(a, layout, assert_trivial=True), gl.convert_layout(b, layout, assert_trivial=True)
 
 

@@ -1,4 +1,4 @@
-"""Tiles whose epilogue runs while the matrix unit works on, for activations, which would leave it idle for long.
+"""Tiles whose epilogue runs while the tensor cores work on, for activations, which would leave them idle for long.
 
 There are no registers for a second tile. So around each tile's end its two parts take turns instead: one is multiplied
 for three steps in a row while the other's epilogue runs, a third at a time.
@@ -6,95 +6,109 @@ for three steps in a row while the other's epilogue runs, a third at a time.
     multiplied:  ... 0 1 0 1 | 0 0 0 | 1 1 1 | 0 0 0 of the next tile | 1 1 1 | 0 1 0 1 ...
     finished:                          part 0  part 1
 
-This is for sums that stay in the matrix unit. Promoted ones leave too few registers, and ran slower this way.
+This is for accumulators that stay in the tensor cores. Promoted ones leave too few registers, and ran slower this way.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from onepass.activation.gpu_math import activate, activate_for_codes
 from onepass.gemm.constants import OVERLAPPED_STEPS
 from onepass.gemm.gpu import epilogue
-from onepass.gemm.gpu.epilogue import Around
-from onepass.gemm.gpu.hopper.multiply import multiply, start, zeros
-from onepass.gemm.gpu.hopper.ring import advance
-from onepass.gemm.gpu.hopper.tiles import Work, consumer_start, indices, locate, sum_layout
-from onepass.gemm.gpu.hopper.write import cut, joined, send
+from onepass.gemm.gpu.epilogue import ColumnTerms, Terms
+from onepass.gemm.gpu.hopper.consumer import Consumer
+from onepass.gemm.gpu.hopper.layouts import acc_layout, cut, joined, place_of, zeros
+from onepass.gemm.gpu.hopper.mainloop import mainloop, start_mma
+from onepass.gemm.gpu.hopper.pipeline import Cursor, advance, first_stage, release, wait_full
+from onepass.gemm.gpu.hopper.write import store_subtile
+from onepass.gemm.gpu.scheduler import WorkTile, consumer_tile, work_tile
 
 _STEPS = gl.constexpr(OVERLAPPED_STEPS)
 _SLICE = gl.constexpr(32)  # columns whose scales and biases are in registers at once
 
 
+class _Finished(NamedTuple):
+    """A part whose epilogue is still to run."""
+
+    acc: gl.tensor
+    tile: WorkTile
+    row_scale: gl.tensor
+
+
 @gluon.jit
-def _activated(
-    sums: gl.tensor, a_scale: gl.tensor, terms: gl.tensor, LEFT: gl.constexpr, e: Around, P: gl.constexpr,
-    T: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    columns: gl.constexpr = gl.SliceLayout(0, sum_layout(_SLICE, T.instruction))
-    mine = terms[0].slice(LEFT, _SLICE).load(columns), terms[1].slice(LEFT, _SLICE).load(columns)
-    y = epilogue.linear(sums, a_scale, mine, e, False)
-    return activate(y, P.activation) if P.out is None else activate_for_codes(y, P.activation)
+def _shared_terms(consumer: Consumer) -> ColumnTerms:
+    terms = consumer.outputs.terms
+    return ColumnTerms(terms.index(2 * consumer.INDEX), terms.index(2 * consumer.INDEX + 1))
+
+
+@gluon.jit
+def _finish_slice(acc: gl.tensor, finished: _Finished, LEFT: gl.constexpr, consumer: Consumer) -> gl.tensor:
+    layout: gl.constexpr = gl.SliceLayout(0, acc_layout(_SLICE, consumer.TILE.instruction_k))
+    shared = _shared_terms(consumer)
+    columns = ColumnTerms(shared.scale.slice(LEFT, _SLICE).load(layout), shared.bias.slice(LEFT, _SLICE).load(layout))
+    terms = Terms(finished.row_scale, columns, columns)
+    place = place_of(finished.tile.x, finished.tile.y + LEFT, _SLICE, consumer.TILE)
+    return epilogue.apply(acc, None, terms, place, consumer.args, consumer.PROBLEM, consumer.ALIGN, False)
 
 
 @gluon.jit
 def _turn(
-    sums: gl.tensor, ready: gl.tensor, place: gl.tuple, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor,
-    arriving: gl.tensor, outputs: gl.tuple, e: Around, ME: gl.constexpr, PART: gl.constexpr, FIRST: gl.constexpr,
-    P: gl.constexpr, T: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Three steps of one part, the FIRST of its tile or the last, and meanwhile the epilogue of `ready`, if any.
+    acc: gl.tensor, finished: _Finished, cursor: Cursor, arriving: gl.tensor, PART: gl.constexpr, consumer: Consumer
+) -> gl.tuple:
+    """Three steps of one part, and meanwhile the epilogue of the other, if that is `finished`.
 
-    Part 0 waits for the stages, if any are `arriving`, and part 1 gives them back.
+    With no `acc`, they are the first of a tile. Part 0 waits for the stages, if any are `arriving`, and part 1 releases
+    them.
     """
-    _, _, full, empty = ring
+    TILE: gl.constexpr = consumer.TILE
+    FIRST: gl.constexpr = acc is None
+    OTHER: gl.constexpr = (1 - PART) * TILE.y_size
     if FIRST:
-        sums = zeros(P.integer, T)
-    if ready is not None:
-        slices, done = cut(ready, _SLICE, T), ()
-        a_scale, terms, x0, y0 = place
+        acc = zeros(consumer.PROBLEM.integer, TILE)
+    if finished is not None:
+        slices, done = cut(finished.acc, _SLICE, TILE), ()
     for i in gl.static_range(_STEPS):
         if PART == 0:
-            mbarrier.wait(full.index(slot), phase, pred=arriving)
-        sums = start(sums, ring, slot, 0, ME, PART, i > 0 or not FIRST, T)
-        if ready is not None:
+            wait_full(consumer.pipeline, cursor, arriving)
+        acc = start_mma(acc, cursor, 0, PART, i > 0 or not FIRST, consumer)
+        if finished is not None:
             if i < 2:
                 for j in gl.static_range(2 * i, 2 * i + 2):
-                    done += (_activated(slices[j], a_scale, terms, (1 - PART) * 128 + j * _SLICE, e, P, T),)
-            if i == 2 or (i == 1 and T.piece == 64):
-                left, piece = y0 + (1 - PART) * 128 + (i - 1) * (128 - T.piece), joined(done[: T.piece // _SLICE], T)
-                send(piece, indices(x0, left, T.piece, T), x0, left, outputs, e, ME, P, T, 128)
-                done = done[T.piece // _SLICE :]
-        sums = hopper.warpgroup_mma_wait(0, (sums,))
+                    done += (_finish_slice(slices[j], finished, OTHER + j * _SLICE, consumer),)
+            if i == 2 or (i == 1 and TILE.subtile < TILE.y_size):
+                top, left = finished.tile.x, finished.tile.y + OTHER + (i - 1) * (TILE.y_size - TILE.subtile)
+                y = joined(done[: TILE.subtile // _SLICE], TILE)
+                store_subtile(y, place_of(top, left, TILE.subtile, TILE), top, consumer)
+                done = done[TILE.subtile // _SLICE :]
+        acc = hopper.warpgroup_mma_wait(0, (acc,))
         if PART == 1:
-            mbarrier.arrive(empty.index(slot))
-        slot, phase = advance(slot, phase, T)
-    return sums, slot, phase
+            release(consumer.pipeline, cursor)
+        cursor = advance(cursor, TILE)
+    return acc, cursor
 
 
 @gluon.jit
-def compute_overlapped(
-    ring: gl.tuple, work: Work, outputs: gl.tuple, e: Around, ME: gl.constexpr, P: gl.constexpr, T: gl.constexpr
-) -> gl.tuple:  # fmt: skip
-    """All of this program's whole tiles. Returns its next item, and its place in the ring."""
-    terms = outputs[3].index(2 * ME), outputs[3].index(2 * ME + 1)
-    item, slot, phase = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
-    lead, _, _ = _turn(None, None, None, ring, slot, phase, item < work.whole, outputs, e, ME, 0, True, P, T)
-    while item < work.whole:
-        trail, slot, phase = _turn(None, None, None, ring, slot, phase, None, outputs, e, ME, 1, True, P, T)
-        x0, y0, _ = locate(item, work, 2, T)
-        x0 = consumer_start(x0, ME, work)
-        cols = y0 + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
-        fetched = epilogue.column_terms(cols, False, e, P, True)
-        a_scale = epilogue.row_scales(indices(x0, y0, _SLICE, T)[0], e, P)
-        sums, slot, phase = multiply((lead, trail), slot, phase, ring, work.steps - 2 * _STEPS, None, e, ME, P, T)
-        for i in gl.static_range(2):
-            terms[i].store(fetched[i].to(gl.float32) + (cols * 0).to(gl.float32))
-        place = a_scale, terms, x0, y0
-        lead, _, _ = _turn(sums[0], None, None, ring, slot, phase, True, outputs, e, ME, 0, False, P, T)
-        trail, slot, phase = _turn(sums[1], lead, place, ring, slot, phase, None, outputs, e, ME, 1, False, P, T)
+def compute_overlapped(consumer: Consumer) -> gl.tuple:
+    """All of this program's whole tiles. Returns its next item, and its cursor."""
+    TILE: gl.constexpr = consumer.TILE
+    schedule, args, shared = consumer.schedule, consumer.args, _shared_terms(consumer)
+    item, cursor = gl.program_id(0), first_stage()
+    lead, _ = _turn(None, None, cursor, item < schedule.whole, 0, consumer)
+    while item < schedule.whole:
+        trail, cursor = _turn(None, None, cursor, None, 1, consumer)
+        tile = consumer_tile(work_tile(item, schedule, 2, TILE), schedule, consumer.INDEX, TILE)
+        cols = tile.y + gl.arange(0, 2 * TILE.y_size, gl.BlockedLayout([2], [32], [4], [0]))
+        columns = epilogue.column_terms(cols, args, consumer.PROBLEM, consumer.ALIGN)
+        row_scale = epilogue.row_scales(place_of(tile.x, tile.y, _SLICE, TILE).rows, args, consumer.PROBLEM)
+        accs, cursor = mainloop((lead, trail), cursor, schedule.steps - 2 * _STEPS, tile, consumer)
+        lead, trail = accs
+        shared.scale.store(columns.scale.to(gl.float32) + (cols * 0).to(gl.float32))
+        shared.bias.store(columns.bias.to(gl.float32) + (cols * 0).to(gl.float32))
+        lead, _ = _turn(lead, None, cursor, True, 0, consumer)
+        trail, cursor = _turn(trail, _Finished(lead, tile, row_scale), cursor, None, 1, consumer)
         item += gl.num_programs(0)
         # After the last tile this multiplies what was left in the stages, and nothing uses the result.
-        lead, _, _ = _turn(None, trail, place, ring, slot, phase, item < work.whole, outputs, e, ME, 0, True, P, T)
-    return item, slot, phase
+        lead, _ = _turn(None, _Finished(trail, tile, row_scale), cursor, item < schedule.whole, 0, consumer)
+    return item, cursor
