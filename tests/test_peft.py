@@ -118,3 +118,11 @@ def test_the_gradient_in_8_bits_is_near_and_follows_the_weights():
     for each in model, exact:
         each.get_submodule(layers_of(each)[-1]).weight.neg_()
     assert error(gradients(model), gradients(exact)) < 0.05 < 0.3 < error(gradients(model), true)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_compiling(dora):
+    model = adapted(converted(language_model(num_hidden_layers=1)), target_modules=["up_proj"], use_dora=dora)
+    mlp, x = model.base_model.model.model.layers[0].mlp, torch.randn(3, 64, device=DEVICE)
+    torch.compiler.reset()
+    assert error(torch.compile(mlp, backend="aot_eager", fullgraph=not dora)(x), mlp(x)) < 0.01

@@ -176,6 +176,8 @@ def test_the_weight_is_a_quantized_and_reads_as_its_values(dtype):
     assert torch.equal(F.linear(x, weight), F.linear(x, values)) and torch.equal(weight.double(), values.double())
     assert torch.equal(torch.cat([weight.data, weight.T.T[:5]]), torch.cat([values, values[:5]]))
     assert weight.chunk(2, 1)[1].tolist() == values[:, 128:].tolist()
+    with torch.inference_mode():
+        assert torch.equal(weight.T[:3], values.T[:3])
     scaled = torch.compile(lambda a, w: onepass.scaled_linear(a, w), fullgraph=True, backend="aot_eager")
     assert torch.equal(scaled(a, weight), onepass.scaled_linear(a, weight))
 

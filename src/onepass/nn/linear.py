@@ -324,6 +324,7 @@ class QuantLinear(torch.nn.Linear):
             if isinstance(state_dict.get(key), Tensor):
                 state_dict[key] = state_dict[key].float()  # `assign=True` would keep another dtype
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
+        self.codes = self.codes  # which PyTorch may have swapped for a plain parameter
 
 
 def low_rank(input: Any, down: Tensor, up: Tensor, factor: float) -> LowRank:

@@ -111,9 +111,10 @@ class WeightView(Tensor):
         if operator.is_view and isinstance(first, WeightView):
             step = partial(_view, operator, rest, kwargs)
             made = step(torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta"))
-            if isinstance(made, Tensor):
-                return WeightView(first._whole, (*first._steps, step))
-            return [WeightView(first._whole, (*first._steps, partial(step, part=i))) for i in range(len(made))]
+            with torch.inference_mode(first.is_inference()):  # as a view is of its base's kind
+                if isinstance(made, Tensor):
+                    return WeightView(first._whole, (*first._steps, step))
+                return [WeightView(first._whole, (*first._steps, partial(step, part=i))) for i in range(len(made))]
         values: dict[Quantized, Tensor] = {}
 
         def read(value: Any) -> Any:

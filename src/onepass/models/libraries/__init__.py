@@ -2,8 +2,11 @@
 
 import sys
 from importlib import import_module
+from typing import Any
+from weakref import WeakValueDictionary
 
 from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from onepass.models.libraries import peft
 from onepass.models.recipe import Recipe
@@ -15,15 +18,26 @@ _BASES = {
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
 
-peft.watch()
+_MODELS: WeakValueDictionary[int, Module] = WeakValueDictionary()  # those made so far: a part does not know its whole
+
+
+def _on_registration(parent: Module, name: str, child: Module | None) -> Module | None:
+    if hasattr(type(parent), "save_pretrained"):
+        _MODELS[id(parent)] = parent
+    return peft.on_registration(parent, name, child)
+
+
+register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]
 
 
 def make_savable(model: Module, recipe: Recipe | None) -> None:
-    """Give a quantizer to each library's model within `model` that has 8-bit layers, for its `save_pretrained`."""
+    """Give a quantizer, for its `save_pretrained`, to each library's model that holds 8-bit layers of `model`."""
+    ours = {id(module) for module in model.modules() if isinstance(module, QuantLinear)}
     for library, (path, name) in _BASES.items():
         base = getattr(sys.modules.get(path), name, ())
-        for module in model.modules():
+        for module in *model.modules(), *_MODELS.values():
             if isinstance(module, base) and getattr(module, "hf_quantizer", None) is None:
-                if layer := next((inner for inner in module.modules() if isinstance(inner, QuantLinear)), None):
+                layer: Any = next((inner for inner in module.modules() if id(inner) in ours), None)
+                if layer is not None:
                     usual = recipe or Recipe(layer.codes.dtype, (), 256, rotate=True, quantize_grad=False)
                     import_module(f"{__name__}.{library}").adopt(module, usual)

@@ -6,8 +6,8 @@ PEFT asks no library but those it knows, so PyTorch's hook on the registration o
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from onepass.models.floats import dequantize_model, float_layer
 from onepass.nn.linear import QuantLinear, low_rank
@@ -24,6 +24,8 @@ def _skippable(module: nn.Module, cls: type) -> bool:
 def _lora_forward(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """Plain LoRA, added in the GEMM's epilogue. DoRA and the like are left to PEFT. Pickles name this function."""
     base = member(layer, "base_layer")
+    if layer.lora_variant and torch.compiler.is_dynamo_compiling():  # they read the weight's values, as no graph can
+        return torch.compiler.disable(type(layer).forward)(layer, *args, **kwargs)
     if kwargs or len(args) != 1 or layer.disable_adapters or layer.merged or has_global_forward_hooks():
         return None
     (input,), downs, ups = args, children(member(layer, "lora_A")), children(member(layer, "lora_B"))
@@ -41,23 +43,19 @@ def _lora_forward(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return base._adapted(input, *updates)
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
-    if name == "base_layer" and isinstance(child, QuantLinear) and is_from_peft(parent):
+def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+    if name == "base_layer" and isinstance(child, QuantLinear) and _is_from_peft(parent):
         if getattr(parent, "fan_in_fan_out", False):  # it was made around a Conv1D
             vars(parent)["fan_in_fan_out"] = False
         is_lora = (type(parent).__module__, type(parent).__name__) == ("peft.tuners.lora.layer", "Linear")
         if is_lora and not has_foreign_forward(parent):
             swap(parent, _lora_forward)
-    elif name == "modules_to_save" and child is not None and is_from_peft(parent):
+    elif name == "modules_to_save" and child is not None and _is_from_peft(parent):
         vars(child)[_TRAINED] = True
     elif child is not None and _TRAINED in vars(parent):  # codes cannot be trained, so the copy gets floats
         return float_layer(child) if isinstance(child, QuantLinear) else dequantize_model(child)
     return None
 
 
-def is_from_peft(module: nn.Module) -> bool:
+def _is_from_peft(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
-
-
-def watch() -> None:
-    register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]
