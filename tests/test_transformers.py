@@ -1,16 +1,19 @@
 """Loading, saving and offloading converted models through transformers and accelerate."""
 
 import copy
+import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
 import weakref
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
-from hub_models import DEVICE, IDS, SMALL, error, language_model, layers_of, output, word_tokenizer
+from hub_models import DEVICE, GPU, IDS, SMALL, error, language_model, layers_of, output, word_tokenizer
 from oracles import same_bits
 from safetensors.torch import load_file, load_model, save_file, save_model
 
@@ -204,3 +207,15 @@ def test_sentence_transformers(tmp_path):
     model.save(str(tmp_path / "saved"), create_model_card=False)
     again = library.SentenceTransformer(str(tmp_path / "saved"))
     assert layers_of(again) == layers_of(model) != [] and (again.encode(["a b"]) == model.encode(["a b"])).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or GPU, reason="it reads Linux's account of memory, which sandboxes lack")
+def test_the_pages_of_a_converted_weight_do_not_stay_resident(tmp_path):
+    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
+        pytest.skip("the folder is itself in memory")
+    language_model(hidden_size=256, intermediate_size=4096, num_hidden_layers=1).save_pretrained(tmp_path)
+    with open(path := tmp_path / "model.safetensors", "rb") as file:
+        os.fsync(file)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=OnepassConfig())
+    resident = re.findall(re.escape(str(path)) + r".*?Rss: +(\d+) kB", Path("/proc/self/smaps").read_text(), re.DOTALL)
+    assert layers_of(model) and sum(map(int, resident)) * 1024 < 0.5 * path.stat().st_size

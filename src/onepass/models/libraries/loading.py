@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from onepass.models.blocks.choice import KEPT_IN_FLOAT32, TIED
 from onepass.models.convert import convert, fuse_blocks
+from onepass.models.libraries import mapped
 from onepass.models.libraries.stored import Stored
 from onepass.models.recipe import Recipe, Target
 from onepass.models.report import Report
@@ -53,6 +54,7 @@ class Loading:
             return None
         conv1d = not isinstance(linear, nn.Linear)
         codes = quantize(weight.detach().T if conv1d else weight.detach(), self._recipe.dtype, rotation=rotation)
+        mapped.release(weight)
         layer = QuantLinear.from_quantized(codes)
         layer.bias, layer._was_conv1d = linear.bias, conv1d  # which may not have been loaded yet
         for name in names:
