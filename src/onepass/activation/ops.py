@@ -33,9 +33,8 @@ def _backward_spec(args: ActivationArgs, needs: set[str]) -> BackwardSpec:
     differentiable = args.codes is None
     return BackwardSpec(
         differentiable=("out",) if differentiable else (),
-        call=_gradients,
+        call=_gradients.for_options((args.name, ("input" in needs, "up" in needs))),
         tensors=("grad_out", "input", "up") if differentiable else (),
-        options=(args.name, ("input" in needs, "up" in needs)),
         returns=Gradients._fields,
         gradients={"input": "d_input", "up": "d_up"},
     )
@@ -70,7 +69,7 @@ _backward = Operator(
     is_backward=True,
     batches=True,
 )
-_activation, _gradients = CallCache(_operator, _validate).call, CallCache(_backward, BackwardArgs).call
+_activation, _gradients = CallCache(_operator, _validate).call, CallCache(_backward, BackwardArgs)
 
 
 def _exported_gelu_tanh(input: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ in ones. So (N,), (B, N), (B, 1, N) and (B, T, N) all suit (B, T, N), and `vmap`
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,15 +57,16 @@ def _backward_spec(args: NormArgs, needs: set[str]) -> BackwardSpec:
     total_wanted = "residual" in needs or ("input" in needs and not apart)
     wanted = total_wanted, "weight" in needs, "bias" in needs, "gate" in needs
     input_dtype = input.dtype if apart and "input" in needs else None
+    options = args.dims, args.centre, args.offset, args.eps, wanted, input_dtype
+    whole = args.keep and not added  # the backward is sure of the result's gradient and of the statistics
     return BackwardSpec(
         differentiable=("out",) * (args.dtype.itemsize > 1) + ("total",) * added,
-        call=_gradients if args.keep and not added else _gradients_from_what_there_is,
+        call=_gradients.for_options(options) if whole else partial(_gradients_from_what_there_is, options),
         tensors=(
             *("grad_out", "grad_total", "total" if added else "input"),
             *("weight", None if whole_bias else "bias", "gate"),
             *("input" if "gate" in needs else None, "stats"),
         ),
-        options=(args.dims, args.centre, args.offset, args.eps, wanted, input_dtype),
         returns=Gradients._fields,
         gradients={
             "input": "d_input" if apart else "d_total",
@@ -76,7 +78,7 @@ def _backward_spec(args: NormArgs, needs: set[str]) -> BackwardSpec:
     )
 
 
-def _gradients_from_what_there_is(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensors:
+def _gradients_from_what_there_is(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensors:
     grad, total_grad, total, weight, bias, gate, input, stats = tensors
     dims, centre, offset, eps, _, _ = options
     if grad is None:  # only the total was used, if anything
@@ -88,7 +90,7 @@ def _gradients_from_what_there_is(tensors: tuple[Any, ...], options: tuple[Any, 
     if stats is None:  # a program that was traced without gradients is being trained
         _, _, stats, _ = norm(total.detach(), None, None, None, None, dims, centre, offset, eps, total.dtype, True)
         tensors = grad, total_grad, total, weight, bias, gate, input, stats
-    return _gradients(tensors, options)
+    return _gradients.call(tensors, options)
 
 
 def _sharding(args: NormArgs) -> shards.Rule:
@@ -123,7 +125,7 @@ _backward = Operator(
     is_backward=True,
     batches=True,
 )
-_gradients = CallCache(_backward, BackwardArgs).call
+_gradients = CallCache(_backward, BackwardArgs)
 
 
 def _exported_layer_norm(

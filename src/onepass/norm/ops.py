@@ -15,11 +15,6 @@ _norm = CallCache(operators.norm, validate.for_norm).call
 _modulated = CallCache(operators.norm, validate.for_modulated).call
 
 
-def _normed(results: tuple[Any, ...], input: Tensor) -> Any:
-    out, _, _, scale = results
-    return out if scale is None else unchecked(out, scale, "row", input.dtype)
-
-
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -35,7 +30,8 @@ def layer_norm(
     float32, as PyTorch's is.
     """
     shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
-    return _normed(_norm((input, weight, bias, None, None), (shape, True, 0.0, eps, quantize_to)), input)
+    out, _, _, scales = _norm((input, weight, bias, None, None), (shape, True, 0.0, eps, quantize_to))
+    return out if scales is None else unchecked(out, scales, "row", input.dtype)
 
 
 def rms_norm(
@@ -52,7 +48,8 @@ def rms_norm(
     `eps` defaults to the epsilon of the compute type: float32's, or float64's for float64.
     """
     shape = tuple(normalized_shape) if type(normalized_shape) is list else normalized_shape
-    return _normed(_norm((input, weight, None, None, None), (shape, False, weight_offset, eps, quantize_to)), input)
+    out, _, _, scales = _norm((input, weight, None, None, None), (shape, False, weight_offset, eps, quantize_to))
+    return out if scales is None else unchecked(out, scales, "row", input.dtype)
 
 
 def _added(tensors: tuple[Any, ...], normalized_shape: Any, *options: Any) -> tuple[Any, Tensor]:
@@ -105,4 +102,5 @@ def ada_layer_norm(
 
     For input (B, T, N), `scale` and `shift` are each (B, N) or (B, 1, N), per sample, or (B, T, N), per token.
     """
-    return _normed(_modulated((input, scale, shift, None, None), (eps, quantize_to)), input)
+    out, _, _, scales = _modulated((input, scale, shift, None, None), (eps, quantize_to))
+    return out if scales is None else unchecked(out, scales, "row", input.dtype)

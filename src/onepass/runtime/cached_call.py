@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,22 @@ CachedCall = Callable[..., Tensors | None]
 Fill = Callable[..., object]  # takes an operator's tensors and then its results, and fills those in
 Presence = tuple[tuple[str, bool], ...]  # the names of some tensors, and whether each is there
 
+# FSDP and offloaders free a storage with `resize_(0)`. The address of a tensor in it is then only its offset, and so is
+# below this, where few real ones are. Reading an address takes a fraction of the time of asking for the storage.
+_LOW_ADDRESS = 2**40
+
+
+class _Guard(NamedTuple):
+    """What the source of a guard depends on."""
+
+    tensors: Presence
+    on_gpu: bool
+    grad_mode: bool | None  # None if no tensor requires a gradient
+
+
+def presence(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Presence:
+    return tuple(zip(names, [tensor is not None for tensor in tensors], strict=False))
+
 
 def present_names(tensors: Presence) -> list[str]:
     return [name for name, there in tensors if there]
@@ -28,32 +44,55 @@ def _running(tensors: Presence, results: Presence) -> tuple[list[str], list[str]
     return lines, ["fill", *(f"new_{name}" for name in present_names(results))]
 
 
+def _guarded_factory(guard: _Guard, lines: list[str], used: list[str]) -> generated.Factory:
+    present = present_names(guard.tensors)
+    tests = [
+        *(f"{name} is not None" for name, there in guard.tensors if not there),
+        *{None: [], True: ["not grad_enabled()"], False: ["grad_enabled()"]}[guard.grad_mode],
+        "current_control() != control or dual_level() >= 0 or function_mode()",
+        f"not matches({generated.listed(present)})",
+        *(f"{name}.data_ptr() < {_LOW_ADDRESS} and freed({name})" for name in present),
+        *["current_gpu() != gpu"] * guard.on_gpu,
+    ]
+    nested = " or ".join(f"{name}.is_nested" for name in present)  # which would crash `matches`
+    body = [
+        f"try:\n    if {nested}: return None\nexcept AttributeError:  # no tensor\n    return None",
+        *(f"if {test}: return None" for test in tests),
+    ]
+    constants = "grad_enabled current_control control dual_level function_mode matches freed current_gpu gpu".split()
+    return generated.factory("cached_call", [name for name, _ in guard.tensors], body + lines, constants + used)
+
+
+def _guard(arguments: Presence, given: Sequence[Tensor], fast: FastPath, any_rows: bool) -> tuple[_Guard, list[Any]]:
+    """With the constants of `_guarded_factory`, in their order."""
+    for name, tensor in zip(present_names(arguments), given, strict=True):
+        checks.storage(name, tensor)
+    (first, *_), trained = given, any(tensor.requires_grad for tensor in given)
+    state = [torch.is_grad_enabled, control.current.get, control.current.get(), fast.dual_level, fast.function_mode]
+    constants = [*state, fast.guard(given, any_rows), _freed, fast.current_gpu, first.get_device()]
+    return _Guard(arguments, first.is_cuda, torch.is_grad_enabled() if trained else None), constants
+
+
+def _freed(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == 0 < tensor.numel()
+
+
 @cache
 def _unguarded_source(tensors: Presence, results: Presence) -> generated.Factory:
     return generated.factory("run", present_names(tensors), *_running(tensors, results))
 
 
 @cache
-def _guarded_source(tensors: Presence, results: Presence | None, on_gpu: bool) -> generated.Factory:
-    """A `CachedCall`. With no `results` it hands its tensors to `run`."""
-    present = present_names(tensors)
-    tests = [
-        *(f"{name} is not None" for name, there in tensors if not there),
-        *(f"type({name}) is not type_{name} or {name}.is_nested" for name in present),  # which would crash the guard
-        "grad_enabled() is not grad_mode or current_control() != control or dual_level() >= 0 or function_mode()",
-        f"not matches({generated.listed(present)})",
-        *(f"{name}.untyped_storage().nbytes() < bytes_{name}" for name in present),  # freed, as FSDP does
-        *["current_gpu() != gpu"] * on_gpu,
-    ]
-    constants = ["grad_enabled", "grad_mode", "current_control", "control", "dual_level", "function_mode", "matches"]
-    constants += ["current_gpu", "gpu", *(f"{kind}_{name}" for name in present for kind in ("type", "bytes"))]
-    lines, used = _running(tensors, results) if results else ([f"return run({generated.listed(present)})"], ["run"])
-    body = [*(f"if {test}: return None" for test in tests), *lines]
-    return generated.factory("cached_call", [name for name, _ in tensors], body, constants + used)
+def _guarded_source(guard: _Guard, results: Presence) -> generated.Factory:
+    return _guarded_factory(guard, *_running(guard.tensors, results))
 
 
-def presence(names: Sequence[str], tensors: Sequence[Tensor | None]) -> Presence:
-    return tuple(zip(names, [tensor is not None for tensor in tensors], strict=False))
+@cache
+def _guarding_source(guard: _Guard, padding: int) -> generated.Factory:
+    call = f"run({generated.listed(present_names(guard.tensors))})"
+    return _guarded_factory(
+        guard, [f"return {call} + ({'None, ' * padding})" if padding else f"return {call}"], ["run"]
+    )
 
 
 def unguarded(arguments: Presence, fill: Fill, results: Any, fast: FastPath) -> Callable[..., Tensors]:
@@ -64,31 +103,23 @@ def unguarded(arguments: Presence, fill: Fill, results: Any, fast: FastPath) -> 
 
 def guarded(arguments: Presence, given: Sequence[Tensor], fill: Fill, results: Any, fast: FastPath) -> CachedCall:
     """For tensors like the present ones, which are `given`."""
-    first, *_ = given
+    guard, constants = _guard(arguments, given, fast, False)
     allocators = [fast.allocator(result) for result in results if result is not None]
-    source = _guarded_source(arguments, presence(results._fields, results), first.is_cuda)
-    return source(*_guard_constants(arguments, given, fast, False), fill, *allocators)
+    return _guarded_source(guard, presence(results._fields, results))(*constants, fill, *allocators)
 
 
 def guarding(
-    arguments: Presence, given: Sequence[Tensor], run: CachedCall, fast: FastPath, any_rows: bool = False
+    arguments: Presence,
+    given: Sequence[Tensor],
+    run: CachedCall,
+    fast: FastPath,
+    *,
+    padding: int = 0,
+    any_rows: bool = False,
 ) -> CachedCall:
-    """Guard `run`, which takes the present arguments. With `any_rows`, it must check the first one's rows."""
-    first, *_ = given
-    return _guarded_source(arguments, None, first.is_cuda)(*_guard_constants(arguments, given, fast, any_rows), run)
+    """Guard `run`, which takes the present arguments, and put `padding` Nones after its results.
 
-
-def _guard_constants(arguments: Presence, given: Sequence[Tensor], fast: FastPath, any_rows: bool) -> list[Any]:
-    """In the order of `_guarded_source`."""
-    first, *_ = given
-    constants: list[Any] = [torch.is_grad_enabled, torch.is_grad_enabled(), control.current.get, control.current.get()]
-    constants += [
-        fast.dual_level,
-        fast.function_mode,
-        fast.guard(given, any_rows),
-        fast.current_gpu,
-        first.get_device(),
-    ]
-    for name, tensor in zip(present_names(arguments), given, strict=True):
-        constants += [type(tensor), 0 if any_rows and tensor is first else checks.stored_bytes(name, tensor)]
-    return constants
+    With `any_rows`, the first tensor's leading sizes and its strides are left for `run` to check.
+    """
+    guard, constants = _guard(arguments, given, fast, any_rows)
+    return _guarding_source(guard, padding)(*constants, run)

@@ -75,6 +75,23 @@ class CallCache:
                 return results
         return self._miss(tensors, options, key, recent)
 
+    def for_options(self, options: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], Any]:
+        """`call`, for a caller whose tensors seldom change their layout. It tries the last cached call first."""
+        last: Sequence[CachedCall] = ()
+
+        def call(tensors: tuple[Any, ...]) -> Any:
+            nonlocal last
+            if _compiling():
+                return self.call(tensors, options)
+            for cached in last:
+                if results := cached(*tensors):
+                    return results
+            results, (first, *_) = self.call(tensors, options), tensors
+            last = self._recent.get((options, first.shape), ())[:1] if is_plain(first) else ()
+            return results
+
+        return call
+
     def _miss(
         self, tensors: tuple[Any, ...], options: tuple[Any, ...], key: tuple[Any, ...], recent: Sequence[CachedCall]
     ) -> Any:
@@ -110,5 +127,8 @@ class CallCache:
         run, names = cached_call.unguarded(arguments, fill, results, fast), cached_call.present_names(arguments)
         if (recording := operator.gradient.around(run, args, names, operator.title, fast)) is None:
             return None, None
+        apply, count = recording
+        padding = len(results) - count
         del results  # the call allocates its own
-        return cached_call.guarding(arguments, given, recording, fast), recording(*given)
+        cached = cached_call.guarding(arguments, given, apply, fast, padding=padding)
+        return cached, apply(*given) + (None,) * padding

@@ -50,11 +50,11 @@ def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> N
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
     if type(value) in PLAIN_TYPES and not torch.compiler.is_compiling() and has_storage(value):
-        stored_bytes(name, value)
+        storage(name, value)
 
 
-def stored_bytes(name: str, value: torch.Tensor) -> int:
-    """The bytes that `value` spans. Its storage must still hold them: FSDP and offloaders free it with `resize_(0)`."""
+def storage(name: str, value: torch.Tensor) -> None:
+    """The storage must still hold the tensor: FSDP and offloaders free it with `resize_(0)`."""
     span = value.nbytes
     if span and not value.is_contiguous():
         last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
@@ -62,7 +62,6 @@ def stored_bytes(name: str, value: torch.Tensor) -> int:
     needed, held = span + value.storage_offset() * value.itemsize, value.untyped_storage().nbytes()
     if span and held < needed:
         raise ShapeError(f"{name} must have a storage of {needed} bytes, got one of {held}: it was freed or shrunk")
-    return span
 
 
 def same_device(name: str, value: _OnDevice, other_name: str, other: _OnDevice) -> None:

@@ -49,9 +49,8 @@ class BackwardSpec(NamedTuple):
     """The backward of one call, by the names of tensors. The gradient of a result `x` is named "grad_x"."""
 
     differentiable: tuple[str, ...]  # the results that have a derivative, in their order
-    call: Callable[[Any, Any], Sequence[Tensor | None]]  # takes the tensors and the options, as a `CallCache` does
+    call: Callable[[Any], Sequence[Tensor | None]]  # takes the tensors, as one tuple
     tensors: tuple[str | None, ...]  # of `call`: arguments and results of the forward, which are saved, and gradients
-    options: tuple[Any, ...]
     returns: tuple[str, ...]  # the names of what `call` returns
     gradients: Mapping[str, str]  # for each argument that gets a gradient, its name: one of `returns` or of `tensors`
 
@@ -102,23 +101,23 @@ class SpecifiedGradient(Gradient):
         routes = ctx.routes
         if all(grad is None or i in ctx.constants for i, grad in enumerate(grads)):
             return (None,) * len(self._arguments._fields)
-        found = routes.spec.call(routes.inputs((*grads, *ctx.saved_tensors, None)), routes.spec.options)
+        found = routes.spec.call(routes.inputs((*grads, *ctx.saved_tensors, None)))
         return routes.outputs((*found, *grads, None))
 
     def around(
         self, run: Callable[..., Tensors], args: Any, present: Sequence[str], title: str, fast: FastPath
-    ) -> Callable[..., Tensors] | None:
+    ) -> tuple[Callable[..., Tensors], int] | None:
         """Make `run` differentiable, for calls like `args`. Both take the `present` tensors alone.
 
-        Results that have no derivative are None. If the first is one of those, there is no such function.
+        The function gives only the results that have a derivative, and comes with their number. Unless those are the
+        first ones, there is no such function.
         """
         spec = self._specify(args, {name for name in present if getattr(args, name).requires_grad})
         count, controlled = len(spec.differentiable), control.current.get()
         if count == 0 or spec.differentiable != self._results[:count]:
             return None
         routes = _Routes(spec, present, self._results, spec.differentiable)
-        saved, inputs, outputs, call, options = routes.saved, routes.inputs, routes.outputs, spec.call, spec.options
-        absent = (None,) * (len(self._results) - count)
+        saved, inputs, outputs, call = routes.saved, routes.inputs, routes.outputs, spec.call
 
         def forward(ctx: Any, *tensors: Tensor) -> Tensors:
             results = run(*tensors)
@@ -128,11 +127,11 @@ class SpecifiedGradient(Gradient):
             return results[:count]
 
         def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return outputs((*call(inputs(grads + ctx.saved_tensors + (None,)), options), *grads, None))
+            return outputs((*call(inputs(grads + ctx.saved_tensors + (None,))), *grads, None))
 
         def controlled_backward(ctx: Any, *grads: Tensor | None) -> Tensors:
             with control.under(controlled):
                 return backward(ctx, *grads)
 
         apply = fast.autograd_function(title, forward, backward if controlled is None else controlled_backward)
-        return lambda *tensors: apply(*tensors) + absent
+        return apply, count

@@ -87,9 +87,7 @@ class LayerCache:
             return tuple(results)
 
         def run(input: Tensor, *others: Tensor) -> Tensors | None:
-            if not input.is_contiguous() or input.untyped_storage().nbytes() < input.nbytes:
-                return None
-            return runs.get((layer, input.shape), bind_and_run)(input, *others)
+            return runs.get((layer, input.shape), bind_and_run)(input, *others) if input.is_contiguous() else None
 
         return cached_call.guarding(arguments, given, run, fast, any_rows=True)
 

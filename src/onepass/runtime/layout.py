@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from onepass.runtime.compat import pytorch
 from onepass.runtime.control import note_kernel
 
 _MaybeTensor = TypeVar("_MaybeTensor", torch.Tensor, torch.Tensor | None)
@@ -31,6 +33,16 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 def dense_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def workspace(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes dense, uninitialised tensors for a bound launch, whose device is current."""
+    if pytorch.FAST is None:
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return partial(
+        pytorch.FAST.empty_gpu if device.type == "cuda" else pytorch.FAST.empty_cpu, tuple(shape), strides, dtype
+    )
 
 
 def zero(*tensors: torch.Tensor | None) -> None:

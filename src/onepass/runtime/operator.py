@@ -140,7 +140,7 @@ class Operator:
         tensors = [args[i] for i in self._tensor_names]
         for name, tensor in zip(self._tensor_names.values(), tensors, strict=True):
             if tensor is not None:
-                checks.stored_bytes(name, tensor)
+                checks.storage(name, tensor)
         (first, *_), packed = tensors, self._packed(args)
         results = self.allocate(*packed)
         if (backend := self.binder(first.device)) is None:

@@ -1,7 +1,7 @@
 """Binding the norm kernels to the layout of a call."""
 
 from collections.abc import Sequence
-from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -170,22 +170,25 @@ def norm_backward(args: BackwardArgs, results: Gradients) -> Fill:
     )
     strides = backward.Strides._make(layout.row_strides(read, problem.N))
     launches = _backward(problem, strides, _load(args, problem.shares, slots), slots)
-    summed, unused = [False, *(slot >= 0 for slot in slots)], (None,) * (len(slots) - slots.used)  # of the results
+    # Of the gradients of weight, bias and gate, and then None: those that have a slot, and Nones to make up three.
+    summed_of = itemgetter(*[i for i, slot in enumerate(slots) if slot >= 0], *[-1] * (len(slots) - slots.used))
+    summed = summed_of((results.d_weight, results.d_bias, results.d_gate, None))
     first = launches.row_sums and launches.row_sums.bind(args.grad, args.total, args.weight, wide, wide)
-    last = launches.parameter_grads and launches.parameter_grads.bind(wide, *compress(results, summed), *unused)
+    last = launches.parameter_grads and launches.parameter_grads.bind(wide, *summed)
     main = launches.main.bind(*read, wide, None if first is None else wide, *results, None if last is None else wide)
-    sum_count, partial_count = launches.sums, launches.partials
+    new_sums, new_partials = (
+        layout.workspace([count], wide, args.stats.device) for count in (launches.sums, launches.partials)
+    )
 
     def fill(*tensors: Tensor) -> None:
-        dy, d_later, x, weight, _, gate, source, stats, *gradients = tensors
+        dy, d_later, x, weight, _, gate, source, stats, dx, d_weight, d_bias, d_gate, d_source = tensors
         sums = partials = None
         if first is not None:
-            sums = stats.new_empty(sum_count)
-            first(dy, x, weight, stats, sums)
+            first(dy, x, weight, stats, sums := new_sums())
         if last is not None:
-            partials = stats.new_empty(partial_count)
-        main(dy, d_later, x, weight, gate, source, stats, sums, *gradients, partials)
+            partials = new_partials()
+        main(dy, d_later, x, weight, gate, source, stats, sums, dx, d_weight, d_bias, d_gate, d_source, partials)
         if last is not None:
-            last(partials, *compress(gradients, summed), *unused)
+            last(partials, *summed_of((d_weight, d_bias, d_gate, None)))
 
     return form.reading_gradient_rows(fill, args, problem.N)

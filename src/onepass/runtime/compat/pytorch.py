@@ -32,12 +32,17 @@ class FastPath(NamedTuple):
     # compares dispatch keys, which change under autocast, dispatch modes, tracers and torch.func.
     # With True, it leaves out the first tensor's sizes and strides, but for its last size.
     guard: Callable[[Sequence[Tensor], bool], Callable[..., bool]]
-    # Makes dense tensors like this one with Inductor's allocators, which are twice as quick, on the current GPU.
-    allocator: Callable[[Tensor], Callable[[], Tensor]]
+    # Inductor's allocators, which are twice as quick. They take sizes, strides and a dtype, and use the current GPU.
+    empty_cpu: Callable[..., Tensor]
+    empty_gpu: Callable[..., Tensor]
     # The `apply` of a `torch.autograd.Function`, less the Python around it, which only serves torch.func.
     autograd_function: Callable[[str, Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
     current_gpu: Callable[[], int]
     current_stream: Callable[[int], int]
+
+    def allocator(self, like: Tensor) -> Callable[[], Tensor]:
+        """Makes tensors that are laid out like this one, which is dense."""
+        return partial(self.empty_gpu if like.is_cuda else self.empty_cpu, tuple(like.shape), like.stride(), like.dtype)
 
 
 def _public_stream(index: int) -> int:
@@ -47,7 +52,7 @@ def _public_stream(index: int) -> int:
 def _load_fast_path() -> FastPath:
     core: Any = torch._C
     functorch, guards, apply = core._functorch, core._dynamo.guards, vars(core._FunctionBase)["apply"]
-    tensor_guards, empty_cpu, empty_gpu = guards.TensorGuards, guards._empty_strided_cpu, guards._empty_strided_cuda
+    tensor_guards = guards.TensorGuards
     interpreter_stack, functionalize = functorch.get_interpreter_stack, functorch.TransformType.Functionalize
     built_for_gpus = torch.backends.cuda.is_built()
 
@@ -58,9 +63,6 @@ def _load_fast_path() -> FastPath:
             *leading, width = sizes[0]
             sizes[0], strides[0] = [*[None] * len(leading), width], [None] * (len(leading) + 1)
         return tensor_guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-
-    def allocator(like: Tensor) -> Callable[[], Tensor]:
-        return partial(empty_gpu if like.is_cuda else empty_cpu, tuple(like.shape), like.stride(), like.dtype)
 
     def autograd_function(title: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -82,7 +84,8 @@ def _load_fast_path() -> FastPath:
         is_transform_wrapper=functorch.is_functorch_wrapped_tensor,
         unwrap_if_dead=functorch.unwrap_if_dead,
         guard=guard,
-        allocator=allocator,
+        empty_cpu=guards._empty_strided_cpu,
+        empty_gpu=guards._empty_strided_cuda,
         autograd_function=autograd_function,
         current_gpu=core._cuda_getDevice if built_for_gpus else torch.cuda.current_device,
         current_stream=core._cuda_getCurrentRawStream if built_for_gpus else _public_stream,
