@@ -21,6 +21,7 @@ from onepass.runtime.compat import modules
 from onepass.runtime.compat.modules import member
 from onepass.runtime.gradients import wants_grad
 
+_compiling = torch.compiler.is_compiling
 Input = Tensor | Quantized
 InputScaling = str | float | Tensor | None
 _SAME_SIZE = {1: torch.int8, 4: torch.int32}
@@ -207,7 +208,7 @@ class QuantLinear(torch.nn.Linear):
         if isinstance(input, Quantized) or self._scaling() != "row":
             return scaled_linear(
                 self._encoded(input),
-                self._quantized(),
+                unchecked(_codes(self), member(self, "scale"), self.per, self._dtype, self.rotation),
                 bias,
                 activation=activation,
                 gate=gate,
@@ -215,7 +216,7 @@ class QuantLinear(torch.nn.Linear):
                 out_dtype=dtype,
                 quantize_to=quantize_to,
             )
-        tensors = input, member(self, "codes").detach(), member(self, "scale"), bias, gate, residual
+        tensors = input, _codes(self), member(self, "scale"), bias, gate, residual
         result, scale, _, _ = dynamic_linear(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
 
@@ -248,7 +249,7 @@ class QuantLinear(torch.nn.Linear):
         simple = self._scaling() == "row" and not modules.children(member(self, "adapters"))
         if not simple or type(input) is not Tensor or wants_grad(input, bias):
             return self._adapted(input)
-        tensors = input, member(self, "codes").detach(), member(self, "scale"), bias, None, None
+        tensors = input, _codes(self), member(self, "scale"), bias, None, None
         result, _, _, _ = dynamic_linear(tensors, (self.per, self.rotation, None, result_type(input), None))
         return result
 
@@ -335,9 +336,14 @@ def low_rank(input: Any, down: Tensor, up: Tensor, factor: float) -> LowRank:
     return LowRank(low.view(*input.shape[:-1], low.shape[1]), up.to(dtype))
 
 
+def _codes(layer: QuantLinear) -> Tensor:
+    """A compiler wants a plain tensor, which takes a microsecond to make."""
+    return member(layer, "codes").detach() if _compiling() else member(layer, "codes")
+
+
 def result_type(input: Input) -> torch.dtype:
     """That of `nn.Linear`, under autocast too."""
-    kind = input.device.type
+    kind = "cuda" if type(input) is Tensor and input.is_cuda else input.device.type  # which is slow to read
     lowered = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if lowered else input.dtype
 

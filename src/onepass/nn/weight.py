@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.quant.quantized import unchecked
-from onepass.runtime.compat import modules
+from onepass.runtime.compat import modules, pytorch
 
 
 class Codes(Parameter):
@@ -35,6 +35,9 @@ class Codes(Parameter):
 
     def is_floating_point(self) -> bool:
         return False
+
+
+pytorch.PLAIN_TYPES.append(Codes)
 
 
 def frozen(codes: Tensor) -> Parameter:

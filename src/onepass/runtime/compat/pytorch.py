@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from onepass.runtime.compat import expect, tested
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = [Tensor, torch.nn.Parameter]  # a subclass of ours that intercepts no operator adds itself
 
 
 class FastPath(NamedTuple):
