@@ -1,4 +1,4 @@
-"""Benchmarks of the product."""
+"""Benchmarks of the GEMM."""
 
 import itertools
 import math
@@ -33,9 +33,18 @@ BF16, FP8, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
 Shape = tuple[int, int, int]
 
 SHAPES: list[Shape] = [
-    (2048, 128, 2048), (256, 4096, 4096), (512, 512, 512), (4096, 2048, 8192), (4096, 4096, 4096), (8192, 8192, 8192),
-    (4608, 12288, 3072), (4608, 3072, 12288), (16384, 3072, 768), (16, 4096, 4096), (1, 14336, 4096),
-]  # fmt: skip
+    (2048, 128, 2048),
+    (256, 4096, 4096),
+    (512, 512, 512),
+    (4096, 2048, 8192),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (4608, 12288, 3072),
+    (4608, 3072, 12288),
+    (16384, 3072, 768),
+    (16, 4096, 4096),
+    (1, 14336, 4096),
+]
 _CPU_SHAPES: list[Shape] = [(512, 1024, 1024), (1, 4096, 4096)]
 _HOPPER_TERMS = 4096  # 8-bit multiply-adds in a cycle of one multiprocessor
 _COLD_BYTES = 200 << 20  # four times the H100's L2 cache
@@ -54,7 +63,7 @@ def _error(result: Any, a: Quantized | Tensor, w: Quantized, after: Callable[[Te
 
 
 def _at_peak(shape: Shape, device: torch.device) -> float:
-    """µs for an 8-bit product at the GPU's highest clock, or 0 where the rate of its matrix units is not known."""
+    """µs for an 8-bit GEMM at the GPU's highest clock, or 0 where the rate of its tensor cores is not known."""
     if device.type != "cuda" or devices.facts(device.index or 0).sm != 90:
         return 0
     gpu = torch.cuda.get_device_properties(device)

@@ -57,7 +57,7 @@ def _mlp(M: int, D: int, dtype: torch.dtype, device: torch.device) -> Race:
         peers["FP8"] = lambda: partial(QuantMLP(norm, up, down, FP8), x)
     elif device.type == "cuda":
         peers["compiled FP8"] = lambda: partial(compiled(pytorch), x, False)
-        peers["the same, fast sums"] = lambda: partial(compiled(pytorch), x, True)
+        peers["the same, fast"] = lambda: partial(compiled(pytorch), x, True)
     return Race(ours, error, 2 * FP8_ERROR, peers)
 
 

@@ -16,9 +16,16 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 Shape = tuple[int, int, torch.dtype]
 
 _SHAPES: list[Shape] = [
-    (4096, 4096, BF16), (16384, 1152, BF16), (4608, 3072, BF16), (4096, 4096, F32), (16384, 768, BF16),
-    (262144, 64, BF16), (16384, 8192, BF16), (4096, 5120, BF16), (512, 65536, BF16),
-]  # fmt: skip
+    (4096, 4096, BF16),
+    (16384, 1152, BF16),
+    (4608, 3072, BF16),
+    (4096, 4096, F32),
+    (16384, 768, BF16),
+    (262144, 64, BF16),
+    (16384, 8192, BF16),
+    (4096, 5120, BF16),
+    (512, 65536, BF16),
+]
 _AWKWARD_SHAPES: list[Shape] = [(1, 4096, BF16), (4096, 4097, BF16), (2048, 8200, BF16), (4, 1 << 20, BF16)]
 _CPU_SHAPES: list[Shape] = [
     (M, N, dtype)
@@ -58,12 +65,14 @@ def race(name: str, mode: str, M: int, N: int, dtype: torch.dtype, device: torch
             return eager(total, *parameters), total
 
         return passes.race(
-            mode, lambda x, residual, *rest: function(x, residual, (N,), *rest, _EPS),
+            mode,
+            lambda x, residual, *rest: function(x, residual, (N,), *rest, _EPS),
             lambda x, residual, *rest: added(x + residual, *rest),
             lambda x, residual, *rest: added(_rounded_sum(x, residual, dtype), *rest),
-            [random(M, N), random(M, N), *parameters], (4, 4),
+            [random(M, N), random(M, N), *parameters],
+            (4, 4),
             Liger=liger("fused_add_rms_norm", "FusedAddRMSNorm", device, _EPS) if "rms" in name else None,
-        )  # fmt: skip
+        )
 
     def ours(x: Tensor, *parameters: Tensor, **options: Any) -> Any:
         return function(x, (N,), *parameters, _EPS, **options)

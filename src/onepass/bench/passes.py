@@ -34,9 +34,14 @@ def _adding(traffic: int, device: torch.device) -> Timed:
 
 
 def race(
-    mode: str, ours: Function, eager: Function, exact: Function, inputs: Sequence[Tensor], passes: tuple[int, int],
+    mode: str,
+    ours: Function,
+    eager: Function,
+    exact: Function,
+    inputs: Sequence[Tensor],
+    passes: tuple[int, int],
     **others: Function | None,
-) -> Race:  # fmt: skip
+) -> Race:
     """`passes` is how many tensors of the first input's size the forward and the backward must read or write."""
     x = inputs[0]
     grads = [torch.randn_like(result) for result in _results(ours, inputs)]

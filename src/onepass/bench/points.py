@@ -17,8 +17,11 @@ from onepass.bench.case import Case, Race, bound, compiled, relative_error
 Sizes = tuple[int, int, int, int, float]  # B, P, Q, C and the radius
 
 _SIZES: list[Sizes] = [
-    (4, 512, 64, 32, 0.12), (32, 1024, 512, 64, 0.2), (8, 24000, 6000, 64, 0.07), (1, 10**6, 250_000, 64, 0.02),
-]  # fmt: skip
+    (4, 512, 64, 32, 0.12),
+    (32, 1024, 512, 64, 0.2),
+    (8, 24000, 6000, 64, 0.07),
+    (1, 10**6, 250_000, 64, 0.02),
+]
 _TEN_TIMES: Sizes = (1, 10**7, 2_500_000, 64, 0.00928)  # at the density of the last
 _LARGEST_MASKED = {"cuda": 2**31, "cpu": 2**26}  # elements of the (B, Q, P, C) tensor that composed PyTorch makes
 _LARGEST_SCANNED = 2**31  # pairs

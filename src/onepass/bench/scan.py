@@ -7,9 +7,15 @@ from torch import Tensor
 
 @triton.jit
 def _scan(
-    points: tl.tensor, queries: tl.tensor, features: tl.tensor, out: tl.tensor, P: tl.tensor, Q: tl.tensor,
-    r2: tl.tensor, C: tl.constexpr,
-) -> None:  # fmt: skip
+    points: tl.tensor,
+    queries: tl.tensor,
+    features: tl.tensor,
+    out: tl.tensor,
+    P: tl.tensor,
+    Q: tl.tensor,
+    r2: tl.tensor,
+    C: tl.constexpr,
+) -> None:
     q, channels = tl.program_id(0), tl.arange(0, C)
     x, y, z = tl.load(queries + 3 * q), tl.load(queries + 3 * q + 1), tl.load(queries + 3 * q + 2)
     best, found = tl.full((C,), float("-inf"), tl.float32), 0

@@ -32,13 +32,13 @@ def scaled_linear(args: GemmArgs) -> GemmResults:
     (x, x_scale), (y, y_scale) = _operand(a, args.a_scale, args.a_group), _operand(w, args.w_scale, args.w_group)
     if problem.integer and not problem.blocked:
         parts = zip(x.split(_EXACT_K, 1), y.split(_EXACT_K, 1), strict=True)
-        sums = functools.reduce(torch.add, ((p @ q.T).long() for p, q in parts))
+        accumulators = functools.reduce(torch.add, ((p @ q.T).long() for p, q in parts))
     else:
-        sums = x @ y.T
+        accumulators = x @ y.T
     shape = (*a.shape[:-1], len(w))
     if args.dtype == torch.int32:
-        return GemmResults(sums.int().reshape(shape), None)
-    z = (sums * (x_scale * y_scale.T)).reshape(shape)
+        return GemmResults(accumulators.int().reshape(shape), None)
+    z = (accumulators * (x_scale * y_scale.T)).reshape(shape)
     if args.bias is not None:
         z = z + args.bias.float()
     if args.activation in GATED:

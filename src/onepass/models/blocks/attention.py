@@ -1,4 +1,4 @@
-"""Running a library's own attention on codes, with one product for q, k and v, and one pass for their positions.
+"""Running a library's own attention on codes, with one GEMM for q, k and v, and one pass for their positions.
 
 Caches, masks and attention kernels change from release to release, so that code is run as it is, on a stand-in.
 """
@@ -58,7 +58,7 @@ def _readers(forward: Any) -> tuple[str, ...]:
 
 
 class _Result:
-    """Stands in for a layer whose product with `input` is already made."""
+    """Stands in for a layer whose GEMM with `input` is already made."""
 
     def __init__(self, layer: nn.Module, input: Input, value: Tensor) -> None:
         self._layer, self._input, self._value = layer, input, value
