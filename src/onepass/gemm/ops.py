@@ -206,8 +206,8 @@ def scaled_linear(
     """`residual + activation(a @ w.T + bias) * gate` for `a` (..., K) and `w` (N, K). Not differentiable.
 
     `a` is Quantized, or a 16-bit tensor. "geglu" and "swiglu" read `w` as gate rows, then up rows, and halve N.
-    `out_dtype` defaults to `a.dtype`; torch.int32 gives INT8's accumulators. `quantize_to` gives a Quantized with (1, 128)
-    blocks. `accumulate="fast"` lets FP8 stay in the tensor cores' short accumulator, where they have one.
+    `out_dtype` defaults to `a.dtype`; torch.int32 gives INT8's accumulators. `quantize_to` gives a Quantized with
+    (1, 128) blocks. `accumulate="fast"` lets FP8 stay in the tensor cores' short accumulator, where they have one.
     """
     if not isinstance(w, Quantized) or not isinstance(a, (Quantized, Tensor)):
         _operands(a, w)  # which says what is wrong
