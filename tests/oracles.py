@@ -156,8 +156,7 @@ def ball_pool(points, queries, features, radius):
 def distances(points, query):
     """The contract's squared distances from one query to one cloud; NaN where either is not finite."""
     with np.errstate(all="ignore"):
-        dx, dy, *dz = (points - query).T
-        squares = (dx * dx + dy * dy) + (dz[0] * dz[0] if dz else 0)
+        squares = sum(offset * offset for offset in (points - query).T)
     return np.where(np.isfinite(points).all(1) & np.isfinite(query).all(), squares, np.nan).astype(points.dtype)
 
 

@@ -649,9 +649,9 @@ def test_the_command_writes_a_folder_that_loads(source, tmp_path):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(out)).eval()
     onepass.load_quantized(model, out, device=DEVICE)
-    wanted = AutoModelForCausalLM.from_pretrained(source)
+    wanted = AutoModelForCausalLM.from_pretrained(source).to(DEVICE)  # where the command converts
     onepass.quantize_model(wanted, INT8, min_features=64, skip=["o_proj"])
-    assert torch.equal(logits(model), logits(wanted.to(DEVICE)))
+    assert torch.equal(logits(model), logits(wanted))
     assert "quantised already" in quantize(out, tmp_path / "again")[1]
     assert quantize(source, tmp_path / "alone.safetensors", "--min-features", 64)[0] == 0
     onepass.load_quantized(model, tmp_path / "alone.safetensors")
@@ -678,13 +678,10 @@ def test_the_commands_other_formats(source, tmp_path, format):
 
     options = "--dtype", "int8", "--min-features", 64, "--format", format
     assert quantize(source, out := tmp_path / "out", *options)[0] == 0 and (out / "vocab.txt").exists()
-    wanted = AutoModelForCausalLM.from_pretrained(source)
+    wanted = AutoModelForCausalLM.from_pretrained(source).to(DEVICE)  # where the command converts
     onepass.quantize_model(wanted, INT8, min_features=64, rotate=format == "pretrained")
     onepass.load_quantized(model := llama("meta"), out, device=DEVICE)
-    assert (
-        torch.equal(logits(model), logits(wanted.to(DEVICE)))
-        and model.lm_head.weight is model.model.embed_tokens.weight
-    )
+    assert torch.equal(logits(model), logits(wanted)) and model.lm_head.weight is model.model.embed_tokens.weight
     if format == "pretrained":
         assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(out).to(DEVICE)), logits(wanted))
     assert "must be a folder" in quantize(source, tmp_path / "one.safetensors", *options)[1]

@@ -108,7 +108,7 @@ def test_modulated_linear_layers(chosen, options):
             function(**call | {"modulation_scale": randn(2, K)}, **more)
 
 
-@pytest.mark.parametrize("name", ["adaln"])
+@pytest.mark.parametrize("name", ["adaln", "rms_adaln"])
 @pytest.mark.parametrize("shape", [(K,), (3, 1, K), (3, K), (1, 3, K), (3, 3, K)])  # (3, K) is a row for each token
 def test_adaln(chosen, name, shape):
     x, scale, shift = randn(3, 3, K).bfloat16() + 1, randn(*shape).bfloat16(), randn(*shape).bfloat16()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import onepass
-from onepass.integrations import pointnet2_ops, torch_cluster
+from onepass.integrations import _edges, pointnet2_ops, torch_cluster
 
 
 def test_tensors_of_one_value_are_taken_as_numbers():
@@ -23,7 +23,7 @@ def test_tensors_of_one_value_are_taken_as_numbers():
 
 @pytest.mark.parametrize("cap, loop", [(1024, True), (1024, False), (1100, True)])
 def test_a_large_cap_keeps_the_first_neighbours(cap, loop, monkeypatch):
-    monkeypatch.setattr(torch_cluster, "_LISTED", 1000)
+    monkeypatch.setattr(_edges, "_LISTED", 1000)
     x, batch = torch.rand(1500, 2), (torch.arange(1500) >= 200).long()
     inside = ((x[:, None] - x).square().sum(-1) < 0.75**2) & (batch[:, None] == batch)
     inside &= loop | ~torch.eye(1500, dtype=torch.bool)

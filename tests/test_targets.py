@@ -134,6 +134,8 @@ def _families():
     onepass.gather_neighbors(_empty(1, P, 64), near)
     onepass.ball_query(cloud, None, 0.1, 32)
     onepass.knn(cloud, None, 16)
+    onepass.knn(learnt := _empty(32, 1024, 64, dtype=torch.float32), None, 20)
+    onepass.farthest_points(learnt, 2)
     for count in 4096, 24000:
         onepass.farthest_points(cloud[:, :count], 2)
     q, angles = _empty(1, 64, 24, 128), _empty(1, 64, 128, dtype=torch.float32)

@@ -14,6 +14,7 @@ from onepass.points import (
     PointIndex,
     ball_pool,
     ball_query,
+    chamfer_distance,
     farthest_points,
     gather_neighbors,
     interpolate,
@@ -21,6 +22,7 @@ from onepass.points import (
     pool_neighbors,
     radius_graph,
     voxel_downsample,
+    voxelize,
 )
 from onepass.quant import Quantized, dequantize, quantize
 from onepass.runtime.compat import FallbackWarning
@@ -38,6 +40,7 @@ __all__ = [
     "backend",
     "ball_pool",
     "ball_query",
+    "chamfer_distance",
     "dequantize",
     "explain",
     "farthest_points",
@@ -61,4 +64,5 @@ __all__ = [
     "scaled_linear",
     "swiglu",
     "voxel_downsample",
+    "voxelize",
 ]

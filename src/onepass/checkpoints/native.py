@@ -13,7 +13,6 @@ from onepass.checkpoints.checksums import checksum
 from onepass.checkpoints.files import WEIGHTS, Files, PathLike, json_object, parse_json, write
 from onepass.checkpoints.layers import Layer
 from onepass.checkpoints.slots import modules_of, once_each, slots_of
-from onepass.models.libraries.stored import read_layers
 from onepass.models.names import dotted
 from onepass.models.trace import is_swapped
 from onepass.nn.linear import QuantLinear
@@ -86,6 +85,8 @@ def is_from_save_pretrained(files: Files) -> bool:
 
 def describe_pretrained(files: Files, ties: dict[str, str]) -> Contents:
     """`ties` are those that the model declares, whose tensors `save_pretrained` leaves out."""
+    from onepass.models.libraries.stored import read_layers
+
     try:
         found = read_layers({stored.path for stored in files.keys.values()})
     except ValueError as error:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 PREFIX = ".onepass-"
 
 
@@ -19,6 +17,8 @@ def _lock_of(scratch: Path) -> Path:
 
 def _clear_abandoned(parent: Path, name: str) -> None:
     """A running save holds its lock. Release 0.1.0 took none, so its folders are known by the `name` in them."""
+    from filelock import FileLock
+
     for scratch in parent.glob(PREFIX + "*"):
         lock = _lock_of(scratch)
         # A timeout, which is an OSError, means that the save is running. Another user's folder cannot be cleared.
@@ -32,6 +32,8 @@ def _clear_abandoned(parent: Path, name: str) -> None:
 @contextmanager
 def _scratch(parent: Path, name: str) -> Iterator[Path]:
     """A hidden folder in `parent`, to write `name` in."""
+    from filelock import FileLock
+
     _clear_abandoned(parent, name)
     scratch = parent / f"{PREFIX}{uuid.uuid4().hex}"
     try:

@@ -12,13 +12,17 @@ import torch
 from torch import Tensor
 
 from onepass.points import plan
-from onepass.points.constants import FAN, MAX_CHANNELS, MAX_POINTS, REDUCTIONS
+from onepass.points.arguments import (
+    Searching,
+)
+from onepass.points.constants import FAN, MAX_AXES, MAX_CHANNELS, MAX_POINTS, REDUCTIONS
 from onepass.runtime import backends, checks, layout
 from onepass.runtime.compat.pytorch import is_plain, watched
 
 _Number = TypeVar("_Number", int, float)
 INTEGERS = (torch.int64, torch.int32)
 WHOLE = (*INTEGERS, torch.int16, torch.int8, torch.uint8)
+COORDINATES = (*checks.FLOATS, *WHOLE)
 
 
 class Sizes(NamedTuple):
@@ -88,12 +92,10 @@ def batch(points: Tensor, bounds: Tensor | None) -> Batch:
     return Batch(layout.packed(points), layout.packed(bounds), sizes(points, bounds))
 
 
-def batches(
-    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None
-) -> tuple[Batch, Batch]:
+def batches(args: Searching) -> tuple[Batch, Batch]:
     """The points and the queries, which are the points again if there are none."""
-    searched = batch(points, point_bounds)
-    return searched, searched if queries is None else batch(queries, query_bounds)
+    searched = batch(args.points, args.point_bounds)
+    return searched, searched if args.queries is None else batch(args.queries, args.query_bounds)
 
 
 def list_sizes(pooled: Tensor, P: int, indices: Tensor, stride: int) -> plan.ListSizes:
@@ -135,24 +137,25 @@ def plain_number(value: _Number | Tensor) -> _Number:
 
 def coordinates(name: str, value: Tensor) -> Tensor:
     """Checked. Floats of 16 bits become float32, and integers float64."""
-    checks.tensor(name, value, (*checks.FLOATS, *WHOLE))
-    if value.dim() not in (2, 3) or value.shape[-1] not in (2, 3):
+    checks.tensor(name, value, COORDINATES)
+    if value.dim() not in (2, 3) or not 1 <= value.shape[-1] <= MAX_AXES:
         count = name[0].upper()
         raise checks.ShapeError(
-            f"{name} must have shape (B, {count}, 3) or ({count}, 3), or 2 in place of 3, got {tuple(value.shape)}"
+            f"{name} must have shape (B, {count}, D) or ({count}, D), with D from 1 to {MAX_AXES},"
+            f" got {tuple(value.shape)}"
         )
     if math.prod(value.shape[:-1]) > MAX_POINTS:
         raise checks.ShapeError(f"{name} must hold at most {MAX_POINTS} {name}, got {math.prod(value.shape[:-1])}")
     if not value.is_floating_point():
         return value.double()
-    if value.dtype.itemsize == 2 and not torch.compiler.is_compiling():
+    if value.dtype.itemsize == 2 and value.shape[-1] <= 3 and not torch.compiler.is_compiling():
         backends.warn_once(f"onepass got {value.dtype} coordinates, too coarse to tell near points apart", UserWarning)
     return value.float() if value.dtype.itemsize == 2 else value
 
 
 def bounds_of(name: str, points: Tensor, ragged: Ragged) -> Tensor | None:
-    """`name` is "point" or "query". Values are checked too where that needs no sync."""
-    packed, owner = points.dim() == 2, "points" if name == "point" else "queries"
+    """`name` is "point", "query" or that of the argument. Values are checked too where that needs no sync."""
+    packed, owner = points.dim() == 2, {"point": "points", "query": "queries"}.get(name, name)
     kind, other = ("offsets", "lengths") if packed else ("lengths", "offsets")
     bounds, unused = (ragged.offsets, ragged.lengths) if packed else (ragged.lengths, ragged.offsets)
     if unused is not None:

@@ -48,4 +48,5 @@ REDUCTIONS = ("max", "min", "mean", "sum")
 
 MAX_POINTS = 2**30  # in one call, and as many queries; indices are 32-bit
 MAX_NEIGHBOURS = 1024  # a query keeps them in registers
+MAX_AXES = 2**16
 MAX_CHANNELS = 2**22

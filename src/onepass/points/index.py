@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onepass.points import clouds, operators
+from onepass.points import clouds, operators, wide
 from onepass.points.clouds import DENSE, Grid, Ragged, Tree
 from onepass.points.streams import StreamHandoff
 from onepass.runtime import checks, shards
@@ -35,7 +35,8 @@ class PointIndex:
         self._bounds = None if bounds is None else bounds.clone()
         self._grid: Grid | None = None
         self._tree: Tree | None = None  # built by the first call that needs it
-        if torch.compiler.is_compiling() or operators.point_grid.binder(self.points.device) is not None:
+        kernels = torch.compiler.is_compiling() or operators.point_grid.binder(self.points.device) is not None
+        if kernels and not wide.is_wide(self.points):
             self._grid = Grid(*operators.point_grid(self._copy.detach(), self._bounds, self.radius * self.radius))
         self._start_watching()
 
@@ -76,6 +77,8 @@ class PointIndex:
 
     def _kept_tree(self) -> Tree | None:
         tree = self._tree
+        if wide.is_wide(self._copy):
+            return None
         if tree is None and self._runs_now() and operators.point_tree.binder(self._copy.device) is not None:
             tree = Tree(*operators.point_tree(self._copy.detach(), self._bounds))
             self._hand_off(*tree)

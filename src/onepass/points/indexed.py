@@ -116,7 +116,7 @@ def interpolate(
 
     A query that is itself a point gets that point's features, and one whose cloud is empty gets zeros.
     """
-    checks.tensor("queries", queries)
+    checks.tensor("queries", queries, clouds.COORDINATES)
     found = search(points, queries, Ragged(point_lengths, point_offsets), Ragged(query_lengths, query_offsets))
     clouds.check_features(features, found.points)
     distances, indices = nearest(found, k)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.points import clouds, operators
+from onepass.points import clouds, operators, wide
 from onepass.points.clouds import DENSE, Ragged
 from onepass.points.index import PointIndex, search
 from onepass.runtime import checks
@@ -25,11 +25,13 @@ def pool_with_radius_sq(
     of_queries: Ragged = DENSE,
 ) -> Any:
     clouds.check_reduction(reduce)
-    checks.tensor("queries", queries)
+    checks.tensor("queries", queries, clouds.COORDINATES)
     found = search(points, queries, of_points, of_queries)
     cloud, centres = found.points, found.queries
     clouds.check_features(features, cloud)
     if weight is not None:
+        if wide.is_wide(cloud):
+            raise checks.ShapeError(f"position_weight needs points of 2 or 3 axes, got {cloud.shape[-1]}")
         shape = cloud.shape[-1], features.shape[-1]
         checks.companion("position_weight", weight, checks.alike(features.dtype), shape, "points", cloud)
     elif wants_grad(cloud, centres):  # the result is then piecewise constant in the coordinates
@@ -73,7 +75,7 @@ def ball_pool(
     """For each query, the max, min, mean or sum of each channel over all points within `radius`; zeros if none are.
 
     `points` is (B, P, 3), `queries` (B, Q, 3), `features` (B, P, C) and the result (B, Q, C); coordinates may also have
-    2 axes. Padded batches add lengths, (B,). Packed ones drop B and add offsets, (B + 1,). With `position_weight`,
+    other axes. Padded batches add lengths, (B,). Packed ones drop B and add offsets, (B + 1,). With `position_weight`,
     (3, C), what is pooled is `features[p] + (points[p] - queries[q]) @ position_weight`, and the coordinates get
     gradients too. In a tie, the gradient goes to the lowest index.
     """

@@ -92,6 +92,12 @@ def uses_tree(B: int, P: int, Q: int) -> bool:
     return B * Q * P > 200_000_000 + 1000 * B * Q + 300 * B * P
 
 
+def wide_group(queries: int, places: int, itemsize: int, gpu: Device) -> int:
+    """The queries that share a warp's loads: as many as its registers hold, while the GPU has warps enough."""
+    by_registers = min(4, 64 * gpu.warp // (places * itemsize) or 1)  # eight take 243 registers on sm_90
+    return min(by_registers, next_power_of_2(queries // (16 * gpu.units) + 1))
+
+
 def curve_bits(clouds: int) -> int:
     """For each axis. The cloud's number and a bit for padding come before them in a 63-bit key."""
     return min(20, (62 - (clouds - 1).bit_length()) // 3)

@@ -1,7 +1,4 @@
-"""The public ops that thin a cloud out."""
-
-import math
-from typing import Any
+"""The public farthest-point sampling."""
 
 import torch
 from torch import Tensor
@@ -13,7 +10,7 @@ from onepass.points.index import PointIndex, Search, search
 from onepass.runtime import checks, shards
 
 
-def _check_sizes(found: Search, count: int, start: int | Tensor) -> None:
+def _check_sizes(found: Search, count: int, start: int | Tensor, counts: Tensor | None) -> None:
     """An empty cloud of a ragged batch has nothing to give, and no start."""
     P, bounds = found.points.shape[-2], found.point_bounds
     if bounds is not None and clouds.readable(bounds):
@@ -21,7 +18,14 @@ def _check_sizes(found: Search, count: int, start: int | Tensor) -> None:
         P = int(sizes[sizes > 0].min()) if sizes.any() else max(count, P)
     else:
         sizes = None
-    if count > P:
+    if counts is not None:
+        each = torch.full_like(counts, P) if sizes is None else sizes
+        if (wrong := ((each > 0) & (counts > each)).nonzero()).numel():
+            at = int(wrong[0])
+            raise ValueError(
+                f"count[{at}] must be at most the size of its cloud, {int(each[at])}, got {int(counts[at])}"
+            )
+    elif count > P:
         raise ValueError(f"count must be at most the number of points in a cloud, {P}, got {count}")
     if not isinstance(start, Tensor):
         if count and start >= P:
@@ -50,7 +54,7 @@ def sampled(found: Search, count: int, start: int | Tensor = 0) -> Tensor:
 
 def farthest_points(
     points: Tensor | PointIndex,
-    count: int,
+    count: int | Tensor,
     *,
     start: int | Tensor = 0,
     point_lengths: Tensor | None = None,
@@ -58,46 +62,30 @@ def farthest_points(
 ) -> Tensor:
     """(B, count) different indices: `start`, then each time the point farthest from all so far, the lowest in a tie.
 
-    `start` counts within a cloud, and may be a tensor (B,). Points that are not finite are never chosen. An empty cloud
-    gives -1, as does one that runs out of points where that could not be seen without a sync.
+    `start` counts within a cloud, and may be a tensor (B,). So may `count`: rows then end in -1, and reading it from
+    a GPU is a sync. Points that are not finite are never chosen. An empty cloud gives -1, as does one that runs out of
+    points where that could not be seen without a sync.
     """
     found = search(points, None, Ragged(point_lengths, point_offsets))
+    B, counts = clouds.sizes(found.points, found.point_bounds).clouds, None
+    if isinstance(count, Tensor):
+        checks.companion("count", count, clouds.INTEGERS, (B,), "points", count if count.is_cpu else found.points)
+        counts = count.cpu()
+        checks.count("count", int(counts.min()) if B else 0)
+        count = int(counts.max()) if B else 0
     count = checks.count("count", count, MAX_POINTS)
-    B = clouds.sizes(found.points, found.point_bounds).clouds
     if isinstance(start, Tensor):
         checks.companion("start", start, clouds.INTEGERS, (B,), "points", start if start.is_cpu else found.points)
     else:
         start = checks.count("start", start, MAX_POINTS)
     given = point_lengths if point_offsets is None else point_offsets  # perhaps on the CPU, where they can be read
-    _check_sizes(found if given is None else found._replace(point_bounds=given), count, start)
+    _check_sizes(found if given is None else found._replace(point_bounds=given), count, start, counts)
     if B * count > MAX_POINTS:
         raise ValueError(f"count must be at most {MAX_POINTS // B} for {B} clouds, got {count}")
     if isinstance(start, Tensor):
         start = clouds.sent(start, found.points.device)
     indices = sampled(found, count, start)
+    if counts is not None:  # fewer samples are the first of more
+        wanted = clouds.sent(counts, indices.device)[:, None]
+        indices = indices.masked_fill(torch.arange(count, device=indices.device) >= wanted, -1)
     return indices[0] if found.points.dim() == 2 and found.point_bounds is None else indices
-
-
-def voxel_downsample(
-    points: Tensor | PointIndex,
-    size: float,
-    features: Tensor | None = None,
-    *,
-    point_lengths: Tensor | None = None,
-    point_offsets: Tensor | None = None,
-) -> tuple[Tensor, Any, Tensor]:
-    """`(points, features, offsets)`: a packed batch of the means in each occupied voxel, `floor(points / size)`.
-
-    Voxels are in order of x, then y, then z. The size of the result depends on the data, so this waits for the device.
-    """
-    found = search(points, None, Ragged(point_lengths, point_offsets))
-    size = checks.number("size", size)
-    if not 0 < size < math.inf:
-        raise ValueError(f"size must be positive and finite, got {size}")
-    if features is not None:
-        clouds.check_features(features, found.points)
-    offsets, starts, members = operators.voxel_members(found.points.detach(), found.point_bounds, size)
-    cloud = found.points.flatten(0, -2)
-    means = operators.pooled(cloud if cloud.is_mps else cloud.double(), members, starts, None, "mean").to(cloud.dtype)
-    pooled = None if features is None else operators.pooled(features.flatten(0, -2), members, starts, None, "mean")
-    return means, pooled, offsets

@@ -6,7 +6,11 @@ from torch import Tensor
 
 from onepass import ada_layer_norm
 from onepass.integrations._kitchen.served import FLOAT, Call, Served
+from onepass.norm import operators, validate
 from onepass.norm.constants import MAX_WIDTH
+from onepass.runtime.call_cache import CallCache
+
+_uncentred = CallCache(operators.norm, lambda *args: validate.for_modulated(*args)._replace(centre=False)).call
 
 
 def _lined_up(value: Tensor, x: Tensor) -> Tensor:
@@ -16,6 +20,11 @@ def _lined_up(value: Tensor, x: Tensor) -> Tensor:
 
 def _adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
     return ada_layer_norm(x, _lined_up(scale, x), _lined_up(shift, x), eps)
+
+
+def _rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
+    out, _, _, _ = _uncentred((x, _lined_up(scale, x), _lined_up(shift, x), None, None), (eps, None))
+    return out
 
 
 def _rule(call: Call) -> ValidationResult:
@@ -34,4 +43,4 @@ def _rule(call: Call) -> ValidationResult:
 
 
 _PARAMETERS = {"x": ParamConstraint(FLOAT.dtypes, shape_rules=(MinDims(1),)), "scale": FLOAT, "shift": FLOAT}
-SERVED = {"adaln": Served(_adaln, _PARAMETERS, _rule)}
+SERVED = {"adaln": Served(_adaln, _PARAMETERS, _rule), "rms_adaln": Served(_rms_adaln, _PARAMETERS, _rule)}

@@ -1,13 +1,20 @@
 """Listing the points in each ball: the best k, or all of them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from onepass.points import clouds
-from onepass.points.cpu import ranking
+from onepass.points import clouds, wide
+from onepass.points.arguments import (
+    BallGraph,
+    BallNeighbors,
+    Graph,
+    InBalls,
+    PoolBalls,
+    Pooled,
+)
+from onepass.points.cpu import indexed, pool, ranking
 from onepass.points.cpu.batches import (
     FlatBatch,
     coordinates,
@@ -16,12 +23,13 @@ from onepass.points.cpu.batches import (
     located,
 )
 from onepass.points.cpu.walk import QUEUE, Balls, collect, find_runs, prepare
+from onepass.points.cpu.wide import scanner
 from onepass.runtime.cpu.compile import Array, array, kernel
 from onepass.runtime.cpu.math import like, outline, row
 from onepass.runtime.cpu.rows import release, workspace
 from onepass.runtime.cpu.threads import spread
 
-_NEAREST, _FIRST, _COUNT, _ALL = range(4)
+_NEAREST, _FIRST, _COUNT, _ALL = map(int, wide.Task)
 
 
 @outline
@@ -89,27 +97,33 @@ def ball_search(
     release(codes_memory)
 
 
-def _searching(
-    points: Tensor, queries: Tensor | None, point_bounds: Any, query_bounds: Any, *grid: Any
-) -> Callable[..., None]:
-    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
-    balls, work = prepare(cloud, query.size.rows, *grid)
+def _searching(args: InBalls) -> Callable[[int, int, Tensor, Tensor], None]:
+    cloud, query = clouds.batches(args)
+    balls, work = prepare(cloud, query.size.rows, args)
 
     def run(task: int, k: int, offsets: Tensor, out: Tensor) -> None:
-        search = flat_batch(cloud), flat_batch(query), balls, queries is None
+        search = flat_batch(cloud), flat_batch(query), balls, args.queries is None
         spread(ball_search, query.size.rows, work, *search, task, k, array(offsets), array(out))
 
     return run
 
 
-def ball_neighbors(*args: Any) -> None:
-    *search, k, select, indices = args
-    if k:
-        _searching(*search)(_NEAREST if select == "nearest" else _FIRST, k, indices.new_empty(0), indices)
+def ball_neighbors(args: BallNeighbors, indices: Tensor) -> None:
+    if wide.is_wide(args.points):
+        return wide.ball_neighbors(scanner, args, indices)
+    if args.k:
+        _searching(args)(_NEAREST if args.select == "nearest" else _FIRST, args.k, indices.new_empty(0), indices)
 
 
-def ball_graph(*args: Any) -> None:
-    *search, offsets, indices = args
-    run = _searching(*search)
+def ball_graph(args: BallGraph, graph: Graph) -> None:
+    if wide.is_wide(args.points):
+        return wide.ball_graph(scanner, args, graph)
+    run, (offsets, indices) = _searching(args), graph
     run(_COUNT, 0, offsets.zero_(), indices.new_empty(0))
     run(_ALL, 0, offsets, indices.resize_(int(offsets.cumsum_(0)[-1])))
+
+
+def pool_balls(args: PoolBalls, results: Pooled) -> None:
+    if wide.is_wide(args.points):
+        return wide.pool_balls(scanner, indexed.pool_lists, args, results)
+    pool.pool_balls(args, results)

@@ -7,6 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from onepass.points import clouds
+from onepass.points.arguments import (
+    Pooled,
+    PoolLists,
+    PoolListsBackward,
+)
 from onepass.points.constants import NOBODY, REDUCTIONS
 from onepass.points.cpu.backward import STRIP
 from onepass.points.cpu.pool import Accumulator, finish, restart, take
@@ -126,17 +131,9 @@ def list_scatter(
                         target[c] += factor * widen(source[c])
 
 
-def pool_lists(
-    features: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    reduce: str,
-    keep: bool,
-    output: Tensor,
-    winners: Tensor | None,
-    counts: Tensor | None,
-) -> None:
+def pool_lists(args: PoolLists, results: Pooled) -> None:
+    features, indices, offsets, weights, reduce, _ = args
+    output, winners, counts = results
     rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features.new_empty(0), 0)
     sizes = clouds.list_sizes(output, features.shape[-2], indices, stride)
     offsets, weights = layout.packed(offsets), layout.packed(weights)
@@ -150,15 +147,8 @@ def pool_lists(
     spread(list_pool, sizes.M, work, *arrays, at, sizes, REDUCTIONS.index(reduce), zero)
 
 
-def pool_lists_backward(
-    grad: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    counts: Tensor | None,
-    P: int,
-    d_features: Tensor,
-) -> None:
+def pool_lists_backward(args: PoolListsBackward, d_features: Tensor) -> None:
+    grad, indices, offsets, weights, counts, P = args
     with layout.summed_into(d_features) as sums:
         if grad.numel():
             B, C = math.prod(grad.shape[:-2]), grad.shape[-1]

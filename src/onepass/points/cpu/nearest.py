@@ -3,14 +3,19 @@
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from onepass.points import clouds, plan
+from onepass.points import clouds, plan, wide
+from onepass.points.arguments import (
+    ManhattanNeighbors,
+    NearestNeighbors,
+    Neighbors,
+)
 from onepass.points.constants import FAN, FAN_BITS, NOBODY
 from onepass.points.cpu import ranking, tree
 from onepass.points.cpu.batches import FlatBatch, Point, coordinates, distance_between, flat_batch, located, rows_of
 from onepass.points.cpu.ranking import Candidates
 from onepass.points.cpu.tree import Table, as_table, box_distances, field, point_distances
+from onepass.points.cpu.wide import scanner
 from onepass.runtime.cpu.compile import Array, array, kernel
 from onepass.runtime.cpu.lanes import LANES, at_most, least, lesser, lowest_bit, peek, poke, splat
 from onepass.runtime.cpu.math import bits_of, inline, like, row
@@ -156,18 +161,11 @@ def nearest_search(
     release(memory)
 
 
-def nearest_neighbors(
-    points: Tensor,
-    queries: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    records: Tensor | None,
-    boxes: Tensor | None,
-    k: int,
-    distances: Tensor,
-    indices: Tensor,
-) -> None:
-    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+def nearest_neighbors(args: NearestNeighbors, results: Neighbors) -> None:
+    if wide.is_wide(args.points):
+        return wide.nearest_neighbors(scanner, args, results)
+    (_, queries, _, _, records, boxes, k), (distances, indices) = args, results
+    cloud, query = clouds.batches(args)
     searched = cloud.size
     if 0 in (searched.rows, searched.clouds, indices.numel()):
         distances.fill_(np.inf)
@@ -178,3 +176,7 @@ def nearest_neighbors(
     depth = plan.depth(searched.width or searched.rows)
     search = flat_batch(cloud), flat_batch(query), as_table(records), as_table(boxes), depth, queries is None
     spread(nearest_search, query.size.rows, 1000 + 100 * k, *search, k, array(distances), array(indices))
+
+
+def manhattan_neighbors(args: ManhattanNeighbors, results: Neighbors) -> None:
+    wide.nearest_neighbors(scanner, args, results)

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from onepass.points import clouds
+from onepass.points.arguments import (
+    PoolBalls,
+    Pooled,
+)
 from onepass.points.constants import NOBODY, REDUCTIONS
 from onepass.points.cpu.batches import FlatBatch, Located, coordinates, flat_batch, located
 from onepass.points.cpu.walk import QUEUE, Balls, collect, find_runs, prepare
@@ -135,30 +138,12 @@ def pool_search(
     release(memory)
 
 
-def pool_balls(
-    features: Tensor,
-    points: Tensor,
-    queries: Tensor,
-    weight: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    stored_r2: Tensor | None,
-    starts: Tensor | None,
-    cells: Tensor | None,
-    r2: float,
-    grid_r2: float,
-    inclusive: bool,
-    reduce: str,
-    keep: bool,
-    counted: bool,
-    output: Tensor,
-    winners: Tensor | None,
-    counts: Tensor | None,
-) -> None:
-    (cloud, query), C = clouds.batches(points, queries, point_bounds, query_bounds), features.shape[-1]
-    if stored_r2 is not None:
-        r2 = grid_r2 = stored_r2.item()
-    balls, work = prepare(cloud, query.size.rows, starts, cells, r2, grid_r2, inclusive)
+def pool_balls(args: PoolBalls, results: Pooled) -> None:
+    (output, winners, counts), features, weight = results, args.features, args.weight
+    if args.stored_radius_sq is not None:
+        args = args._replace(radius_sq=(stored := args.stored_radius_sq.item()), grid_radius_sq=stored)
+    (cloud, query), C = clouds.batches(args), features.shape[-1]
+    balls, work = prepare(cloud, query.size.rows, args)
     features, stride = layout.rows(features, C) if features.numel() else (features.new_empty(0), 0)
     rows = np.zeros((0 if weight is None else 3, C), np.float64 if features.dtype == torch.float64 else np.float32)
     if weight is not None:
@@ -177,5 +162,5 @@ def pool_balls(
         address(counts),
         C,
         stride,
-        REDUCTIONS.index(reduce),
+        REDUCTIONS.index(args.reduce),
     )

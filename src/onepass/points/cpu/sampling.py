@@ -7,11 +7,15 @@ The tree's records are cut into buckets. A point's key is the bits of its square
 import numpy as np
 from torch import Tensor
 
-from onepass.points import clouds
+from onepass.points import clouds, wide
+from onepass.points.arguments import (
+    FarthestSamples,
+)
 from onepass.points.constants import FAN, NOBODY
 from onepass.points.cpu import tree
 from onepass.points.cpu.batches import FlatBatch, Point, coordinates, flat_batch, rows_of, squared
 from onepass.points.cpu.tree import Table, as_table, box_distances, enclose, field
+from onepass.points.cpu.wide import farthest
 from onepass.runtime import layout
 from onepass.runtime.cpu.compile import Array, address, array, kernel
 from onepass.runtime.cpu.lanes import LANES, poke
@@ -83,16 +87,8 @@ def farthest_pruned(
         release(memory)
 
 
-def farthest_samples(
-    points: Tensor,
-    bounds: Tensor | None,
-    records: Tensor | None,
-    starts: Tensor | None,
-    sample_bounds: Tensor | None,
-    start: int,
-    total: int,
-    indices: Tensor,
-) -> None:
+def farthest_samples(args: FarthestSamples, indices: Tensor) -> None:
+    points, bounds, records, starts, sample_bounds, start, total = args
     cloud, starts, sample_bounds = clouds.batch(points, bounds), layout.packed(starts), layout.packed(sample_bounds)
     size = cloud.size
     indices.fill_(-1)
@@ -100,6 +96,8 @@ def farthest_samples(
         return
     each = total // size.clouds if sample_bounds is None else 0
     samples = FlatBatch(array(indices), 1, address(sample_bounds), size.clouds, each, total)
+    if wide.is_wide(points):
+        return farthest(cloud, samples, starts, start)
     table = as_table(tree.build(cloud).records if records is None else records)
     work = 1000 * total // size.clouds + 20 * size.each
     spread(farthest_pruned, size.clouds, work, flat_batch(cloud), samples, table, address(starts), start)

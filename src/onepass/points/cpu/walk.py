@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from onepass.points import plan
+from onepass.points.arguments import (
+    InBalls,
+)
 from onepass.points.clouds import Batch
 from onepass.points.cpu.batches import FlatBatch, Located, Point, coordinates, distance_between, rows_of
 from onepass.points.cpu.grid import bucket, build, cells_per_unit, hashed, rounded
@@ -26,18 +28,16 @@ class Balls(NamedTuple):
     limit: np.floating  # the largest squared distance that is inside
 
 
-def prepare(
-    batch: Batch, Q: int, starts: Tensor | None, cells: Tensor | None, r2: float, grid_r2: float, inclusive: bool
-) -> tuple[Balls, int]:
+def prepare(batch: Batch, Q: int, args: InBalls) -> tuple[Balls, int]:
     """Also gives about the cost of a query."""
-    points, _, size = batch
+    (points, _, size), starts, cells, r2 = batch, args.starts, args.cells, args.radius_sq
     if starts is None or cells is None:
         starts, cells = points.new_empty(0, dtype=torch.int32), points.new_empty((0, 4))
         if plan.cpu_uses_grid(size.each, Q // size.parts):
             starts, cells = build(batch, r2)
     limit = rounded(r2, points)
-    limit = limit if inclusive else np.nextafter(limit, -limit.dtype.type(1))
-    balls = Balls(array(starts), array(cells), size.bits, cells_per_unit(rounded(grid_r2, points)), limit)
+    limit = limit if args.inclusive else np.nextafter(limit, -limit.dtype.type(1))
+    balls = Balls(array(starts), array(cells), size.bits, cells_per_unit(rounded(args.grid_radius_sq, points)), limit)
     return balls, 2000 if len(cells) else 4 * size.each
 
 

@@ -1,19 +1,27 @@
 """Listing the points in each ball: the best k, or all of them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from onepass.points import clouds, plan
+from onepass.points import clouds, plan, wide
+from onepass.points.arguments import (
+    BallGraph,
+    BallNeighbors,
+    Graph,
+    InBalls,
+    PoolBalls,
+    Pooled,
+)
 from onepass.points.clouds import Sizes
-from onepass.points.gpu import grid, ranking
+from onepass.points.gpu import grid, indexed, pool, ranking
 from onepass.points.gpu.batches import NOBODY, bits_of, located
 from onepass.points.gpu.grid import cells_per_unit, squared_radius
 from onepass.points.gpu.walk import around, limit, tested
+from onepass.points.gpu.wide import scanner
 from onepass.runtime import control, device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
@@ -129,36 +137,24 @@ def _launch(
     )
 
 
-def _searching(
-    select: str,
-    k: int,
-    points: Tensor,
-    queries: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    starts: Tensor | None,
-    cells: Tensor | None,
-    r2: float,
-    grid_r2: float,
-    inclusive: bool,
-) -> Callable[[Tensor | None, Tensor], None] | None:
+def _searching(args: InBalls, select: str, k: int) -> Callable[[Tensor | None, Tensor], None] | None:
     """The launch, as a function of `offsets` and `out`; None if there is nothing to search."""
-    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+    (cloud, query), points, starts, cells = clouds.batches(args), args.points, args.starts, args.cells
     searched, centres = cloud.size, query.size
     if 0 in (searched.rows, centres.rows, searched.clouds):
         return None
     if starts is None and plan.uses_grid(searched.parts, searched.each, centres.each):
-        starts, cells = grid.build(cloud, r2)
+        starts, cells = grid.build(cloud, args.radius_sq)
     launch = _launch(
         points.get_device(),
         searched,
         centres,
         points.dim() == 2,
         points.shape[-1],
-        queries is None,
+        args.queries is None,
         starts is not None,
-        (r2, grid_r2),
-        inclusive,
+        (args.radius_sq, args.grid_radius_sq),
+        args.inclusive,
         select,
         k,
     )
@@ -167,16 +163,19 @@ def _searching(
     )
 
 
-def ball_neighbors(*args: Any) -> None:
-    *search, k, select, indices = args
+def ball_neighbors(args: BallNeighbors, indices: Tensor) -> None:
+    if wide.is_wide(args.points):
+        return wide.ball_neighbors(scanner, args, indices)
     if indices.numel():
-        run = _searching(select, k, *search)
+        run = _searching(args, args.select, args.k)
         indices.fill_(-1) if run is None else run(None, indices)
 
 
-def ball_graph(*args: Any) -> None:
-    *search, offsets, indices = args
-    run, lists = _searching("all", 1, *search), len(offsets) - 1
+def ball_graph(args: BallGraph, graph: Graph) -> None:
+    if wide.is_wide(args.points):
+        return wide.ball_graph(scanner, args, graph)
+    offsets, indices = graph
+    run, lists = _searching(args, "all", 1), len(offsets) - 1
     offsets.zero_()
     if run is None:
         return
@@ -199,3 +198,9 @@ def ball_graph(*args: Any) -> None:
 @prepared
 def _order(index: int, lists: int) -> Launch:
     return Launch(ball_order, index, (lists,), "short lists", BLOCK=64, num_warps=1)
+
+
+def pool_balls(args: PoolBalls, results: Pooled) -> None:
+    if wide.is_wide(args.points):
+        return wide.pool_balls(scanner, indexed.pool_lists, args, results)
+    pool.pool_balls(args, results)

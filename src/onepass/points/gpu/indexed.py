@@ -8,6 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from onepass.points import clouds, plan, reference
+from onepass.points.arguments import (
+    Pooled,
+    PoolLists,
+    PoolListsBackward,
+)
 from onepass.points.gpu.batches import NOBODY
 from onepass.points.gpu.pool import if_top
 from onepass.runtime import control, layout
@@ -171,17 +176,9 @@ def _launch(kernel: triton.JITFunction, index: int, sizes: plan.ListSizes, items
     )
 
 
-def pool_lists(
-    features: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    reduce: str,
-    keep: bool,
-    output: Tensor,
-    winners: Tensor | None,
-    counts: Tensor | None,
-) -> None:
+def pool_lists(args: PoolLists, results: Pooled) -> None:
+    features, indices, offsets, weights, reduce, _ = args
+    output, winners, counts = results
     if output.numel() == 0:
         layout.zero(counts)
         return
@@ -196,19 +193,12 @@ def pool_lists(
     launch(rows, *map(layout.packed, (indices, offsets, weights)), output, winners, counts)
 
 
-def pool_lists_backward(
-    grad: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    counts: Tensor | None,
-    P: int,
-    d_features: Tensor,
-) -> None:
+def pool_lists_backward(args: PoolListsBackward, d_features: Tensor) -> None:
+    grad, indices, offsets, weights, counts, P = args
     if torch.are_deterministic_algorithms_enabled():
         control.note_kernel("index_add", "PyTorch's sorting scatter, because determinism was asked for", {})
         with torch.no_grad():
-            d_features.copy_(reference.pool_lists_backward(grad, indices, offsets, weights, counts, P))
+            d_features.copy_(reference.pool_lists_backward(args))
         return
     with layout.summed_into(d_features) as sums:
         if grad.numel() and P:

@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from onepass.points import clouds, plan
+from onepass.points import clouds, plan, wide
+from onepass.points.arguments import (
+    ManhattanNeighbors,
+    NearestNeighbors,
+    Neighbors,
+)
 from onepass.points.clouds import Sizes
 from onepass.points.gpu import ranking, tree
 from onepass.points.gpu.batches import Point, bits_of, coordinates, located, row_in, rows_of, squared
 from onepass.points.gpu.ranking import TopK, beats, best_of, beyond, offer
 from onepass.points.gpu.tree import FAN, FAN_BITS, box_key, read_records
+from onepass.points.gpu.wide import scanner
 from onepass.runtime import device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
@@ -141,18 +146,11 @@ def _launch(
     )
 
 
-def nearest_neighbors(
-    points: Tensor,
-    queries: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    records: Tensor | None,
-    boxes: Tensor | None,
-    k: int,
-    distances: Tensor,
-    indices: Tensor,
-) -> None:
-    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+def nearest_neighbors(args: NearestNeighbors, results: Neighbors) -> None:
+    if wide.is_wide(args.points):
+        return wide.nearest_neighbors(scanner, args, results)
+    (points, queries, _, _, records, boxes, k), (distances, indices) = args, results
+    cloud, query = clouds.batches(args)
     searched, centres = cloud.size, query.size
     if 0 in (searched.rows, searched.clouds, indices.numel()):
         distances.fill_(float("inf"))
@@ -165,3 +163,7 @@ def nearest_neighbors(
         points.get_device(), searched, centres, points.dim() == 2, points.shape[-1], queries is None, k, strides
     )
     launch(cloud.points, cloud.bounds, query.points, query.bounds, records, boxes, distances, indices)
+
+
+def manhattan_neighbors(args: ManhattanNeighbors, results: Neighbors) -> None:
+    wide.nearest_neighbors(scanner, args, results)

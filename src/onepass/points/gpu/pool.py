@@ -5,9 +5,12 @@ import math
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from onepass.points import clouds, plan
+from onepass.points.arguments import (
+    PoolBalls,
+    Pooled,
+)
 from onepass.points.clouds import Sizes
 from onepass.points.gpu import grid
 from onepass.points.gpu.batches import NOBODY, located, row_in
@@ -235,27 +238,11 @@ def _launch(
     )
 
 
-def pool_balls(
-    features: Tensor,
-    points: Tensor,
-    queries: Tensor,
-    weight: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    stored_r2: Tensor | None,
-    starts: Tensor | None,
-    cells: Tensor | None,
-    r2: float,
-    grid_r2: float,
-    inclusive: bool,
-    reduce: str,
-    keep: bool,
-    counted: bool,
-    output: Tensor,
-    winners: Tensor | None,
-    counts: Tensor | None,
-) -> None:
-    cloud, query = clouds.batches(points, queries, point_bounds, query_bounds)
+def pool_balls(args: PoolBalls, results: Pooled) -> None:
+    (output, winners, counts), features, weight = results, args.features, args.weight
+    r2, grid_r2, stored_r2 = args.radius_sq, args.grid_radius_sq, args.stored_radius_sq
+    points, starts, cells = args.points, args.starts, args.cells
+    cloud, query = clouds.batches(args)
     searched, centres, C = cloud.size, query.size, features.shape[-1]
     if 0 in (searched.rows, centres.rows, searched.clouds):
         layout.zero(output, counts)
@@ -275,8 +262,8 @@ def pool_balls(
         C,
         stride,
         (r2, grid_r2),
-        inclusive,
-        reduce,
+        args.inclusive,
+        args.reduce,
         weight is not None,
     )
     if starts is None and chosen.grid:

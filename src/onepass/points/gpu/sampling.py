@@ -11,11 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onepass.points import clouds, plan
+from onepass.points import clouds, plan, wide
+from onepass.points.arguments import (
+    FarthestSamples,
+)
 from onepass.points.clouds import Sizes
 from onepass.points.gpu import tree
 from onepass.points.gpu.batches import NOBODY, bits_of, coordinates, row_in, rows_of, squared
 from onepass.points.gpu.tree import box_key, corners, read_records
+from onepass.points.gpu.wide import farthest
 from onepass.runtime import device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
@@ -227,21 +231,15 @@ def _launch(index: int, size: Sizes, local: bool, axes: int, itemsize: int, tota
     return _Launches(held, pruned)
 
 
-def farthest_samples(
-    points: Tensor,
-    bounds: Tensor | None,
-    records: Tensor | None,
-    starts: Tensor | None,
-    sample_bounds: Tensor | None,
-    start: int,
-    total: int,
-    indices: Tensor,
-) -> None:
+def farthest_samples(args: FarthestSamples, indices: Tensor) -> None:
+    points, bounds, records, starts, sample_bounds, start, total = args
     cloud = clouds.batch(points, bounds)
     size = cloud.size
     indices.fill_(-1)
     if 0 in (size.rows, size.clouds, total):
         return
+    if wide.is_wide(points):
+        return farthest(cloud, layout.packed(starts), layout.packed(sample_bounds), start, indices)
     tensors = cloud.points, cloud.bounds, layout.packed(starts), layout.packed(sample_bounds), indices
     local, axes = points.dim() == 3, points.shape[-1]
     held, pruned = _launch(points.get_device(), size, local, axes, points.element_size(), total, start)

@@ -5,6 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from onepass.points.arguments import (
+    PoolLists,
+    PoolListsBackward,
+)
 from onepass.runtime.layout import compute_type
 
 
@@ -28,9 +32,8 @@ def _sums(values: Tensor, owner: Tensor, count: int) -> Tensor:
     return total.index_add(0, owner, values)
 
 
-def pool_lists(
-    features: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, reduce: str, keep: bool
-) -> tuple[Tensor, Tensor | None, Tensor]:
+def pool_lists(args: PoolLists) -> tuple[Tensor, Tensor | None, Tensor]:
+    features, indices, offsets, weights, reduce, _ = args
     B, (P, C) = math.prod(features.shape[:-2]), features.shape[-2:]
     owner, rows, real, count = _edges(indices, offsets, B, P)
     table = torch.nn.functional.pad(
@@ -57,9 +60,8 @@ def pool_lists(
     return torch.where(counts[:, None] > 0, pooled, 0).to(features.dtype).view(shape), winners, counts.view(shape[:-1])
 
 
-def pool_lists_backward(
-    grad: Tensor, indices: Tensor, offsets: Tensor | None, weights: Tensor | None, counts: Tensor | None, P: int
-) -> Tensor:
+def pool_lists_backward(args: PoolListsBackward) -> Tensor:
+    grad, indices, offsets, weights, counts, P = args
     B, wide = math.prod(grad.shape[:-2]), grad.to(compute_type(grad.dtype))
     owner, rows, _, _ = _edges(indices, offsets, B, P)
     values = (wide if counts is None else wide / counts.clamp(min=1)[..., None]).flatten(0, -2)[owner]

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from onepass.points.arguments import Searching
+
 _STEP_ELEMENTS = 1 << 24
 
 
@@ -23,8 +25,9 @@ def clouds_of(points: Tensor, bounds: Tensor | None) -> Tensor:
     return torch.where(points.isfinite().all(-1), cloud, -1).view(math.prod(points.shape[:-2]), points.shape[-2])
 
 
-def squared(offsets: Tensor) -> Tensor:
-    first, *others = (offset * offset for offset in offsets.detach().unbind(-1))
+def lengths(offsets: Tensor, norm: int = 2) -> Tensor:
+    """Squared, or L1; summed in the order of the axes."""
+    first, *others = (offset.abs() if norm == 1 else offset * offset for offset in offsets.unbind(-1))
     return sum(others, first)
 
 
@@ -33,17 +36,19 @@ def inside_ball(distance: Tensor, radius_sq: float | Tensor, inclusive: bool) ->
     return distance <= limit.to(distance.dtype) if inclusive else distance < limit.to(distance.dtype)
 
 
-def pairs(
-    points: Tensor, queries: Tensor | None, point_bounds: Tensor | None, query_bounds: Tensor | None, width: int = 0
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Offsets (B, q, P + 1, 3), their squared lengths, and which pairs count. The added point is in no pair."""
+def pairs(args: Searching, width: int = 0, norm: int = 2) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Offsets (B, q, P + 1, 3), their squared or L1 lengths, and which pairs count. The added point is in no pair."""
+    points, queries, point_bounds, query_bounds = args.points, args.queries, args.point_bounds, args.query_bounds
     ours, centres = clouds_of(points, point_bounds), points if queries is None else queries
     theirs = ours if queries is None else clouds_of(queries, query_bounds)
     ours, cloud = pad(ours, (0, 1), value=-1)[:, None], pad(points, (0, 0, 0, 1))[..., None, :, :]
-    step, rows = max(1, _STEP_ELEMENTS // max(1, ours.numel() * max(width, 4))), torch.arange(ours.shape[2]).to(ours)
+    step, rows = (
+        max(1, _STEP_ELEMENTS // max(1, ours.numel() * max(width, 4, points.shape[-1]))),
+        torch.arange(ours.shape[2]).to(ours),
+    )
     for at in range(0, max(theirs.shape[1], 1), step):
         offsets, owners = cloud - centres[..., at : at + step, None, :], theirs[:, at : at + step, None]
         offsets, real = offsets if points.dim() == 3 else offsets[None], (ours == owners) & (owners >= 0)
         if queries is None:
             real = real & (rows != rows[at : at + owners.shape[1], None])
-        yield offsets, squared(offsets), real
+        yield offsets, lengths(offsets.detach(), norm), real

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from onepass.points.arguments import (
+    PoolBalls,
+)
 from onepass.points.reference.pairs import inside_ball, pairs
 from onepass.runtime.layout import compute_type
 
@@ -20,27 +23,13 @@ def _pool(values: Tensor, inside: Tensor, reduce: str) -> tuple[Tensor, Tensor |
     return torch.where(lowest < last, pooled, 0), torch.where(lowest < last, lowest + first_rows, -1).int()
 
 
-def pool_balls(
-    features: Tensor,
-    points: Tensor,
-    queries: Tensor,
-    weight: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    stored_radius_sq: Tensor | None,
-    starts: Tensor | None,
-    cells: Tensor | None,
-    radius_sq: float,
-    grid_radius_sq: float,
-    inclusive: bool,
-    reduce: str,
-    keep: bool,
-    counted: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def pool_balls(args: PoolBalls) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    features, queries, weight, reduce = args.features, args.queries, args.weight, args.reduce
+    radius_sq = args.radius_sq if args.stored_radius_sq is None else args.stored_radius_sq
     shape, wide = (*queries.shape[:-1], features.shape[-1]), compute_type(features.dtype)
     values, found = torch.nn.functional.pad(features.to(wide), (0, 0, 0, 1)), []
-    for offsets, distance, real in pairs(points, queries, point_bounds, query_bounds, shape[-1]):
-        inside = real & inside_ball(distance, radius_sq if stored_radius_sq is None else stored_radius_sq, inclusive)
+    for offsets, distance, real in pairs(args, shape[-1]):
+        inside = real & inside_ball(distance, radius_sq, args.inclusive)
         inside, terms = inside[..., None], values[..., None, :, :]
         if weight is not None:
             for offset, row in zip(torch.where(inside, offsets, 0).split(1, -1), weight, strict=True):

@@ -7,18 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from onepass.points import clouds
-from onepass.points.reference.pairs import clouds_of, squared
+from onepass.points.arguments import (
+    FarthestSamples,
+)
+from onepass.points.reference.pairs import clouds_of, lengths
 
 
-def farthest_samples(
-    points: Tensor,
-    bounds: Tensor | None,
-    records: Tensor | None,
-    starts: Tensor | None,
-    sample_bounds: Tensor | None,
-    start: int,
-    total: int,
-) -> Tensor:
+def farthest_samples(args: FarthestSamples) -> Tensor:
+    points, bounds, _, starts, sample_bounds, start, total = args
     B, device = clouds.sizes(points, bounds).clouds, points.device
     if total == 0 or points.numel() == 0:
         return torch.full((total,), -1, device=device)
@@ -37,7 +33,7 @@ def farthest_samples(
         last = torch.full_like(firsts, len(rows))
         winner = last.scatter_reduce(0, cloud, torch.where(keys == top[cloud], rows, len(rows)), "amin")
         picks.append(torch.where(winner < last, winner - (firsts if points.dim() == 3 else 0), -1))
-        distance = squared(flat - flat[winner.clamp(max=len(rows) - 1)][cloud])
+        distance = lengths(flat - flat[winner.clamp(max=len(rows) - 1)][cloud])
         nearest = torch.where(rows == winner[cloud], -1, torch.where(distance < nearest, distance, nearest))
     picked = torch.stack(picks, 1)
     return picked.flatten() if sample_bounds is None else picked[torch.arange(len(picks)).to(device) < counts[:, None]]

@@ -5,6 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from onepass.points import clouds
+from onepass.points.arguments import (
+    BallGraph,
+    BallNeighbors,
+    ManhattanNeighbors,
+    NearestNeighbors,
+)
 from onepass.points.reference.pairs import inside_ball, pairs
 
 
@@ -31,54 +37,29 @@ def _joined(parts: list[Tensor], points: Tensor) -> Tensor:
     return torch.cat(parts, 1) if points.dim() == 3 else torch.cat(parts, 1)[0]
 
 
-def ball_neighbors(
-    points: Tensor,
-    queries: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    starts: Tensor | None,
-    cells: Tensor | None,
-    r2: float,
-    grid_r2: float,
-    inclusive: bool,
-    k: int,
-    select: str,
-) -> Tensor:
+def ball_neighbors(args: BallNeighbors) -> Tensor:
     parts = []
-    for _, distance, real in pairs(points, queries, point_bounds, query_bounds):
-        keys = distance if select == "nearest" else torch.zeros_like(distance)
-        parts.append(_least(keys, real & inside_ball(distance, r2, inclusive), k)[1])
-    return _joined(parts, points)
+    for _, distance, real in pairs(args):
+        keys = distance if args.select == "nearest" else torch.zeros_like(distance)
+        _, indices = _least(keys, real & inside_ball(distance, args.radius_sq, args.inclusive), args.k)
+        parts.append(indices)
+    return _joined(parts, args.points)
 
 
-def ball_graph(
-    points: Tensor,
-    queries: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    starts: Tensor | None,
-    cells: Tensor | None,
-    r2: float,
-    grid_r2: float,
-    inclusive: bool,
-) -> tuple[Tensor, Tensor]:
+def ball_graph(args: BallGraph) -> tuple[Tensor, Tensor]:
     counts, edges = [], []
-    for _, distance, real in pairs(points, queries, point_bounds, query_bounds):
-        inside = real & inside_ball(distance, r2, inclusive)
+    for _, distance, real in pairs(args):
+        inside = real & inside_ball(distance, args.radius_sq, args.inclusive)
         counts.append(inside.sum(-1))
         edges.append(inside.nonzero())
     cloud, _, indices = torch.cat(edges).unbind(1)
     return pad(torch.cat(counts, 1).flatten().cumsum(0), (1, 0)), indices[cloud.sort(stable=True).indices]
 
 
-def nearest_neighbors(
-    points: Tensor,
-    queries: Tensor | None,
-    point_bounds: Tensor | None,
-    query_bounds: Tensor | None,
-    records: Tensor | None,
-    boxes: Tensor | None,
-    k: int,
-) -> tuple[Tensor, ...]:
-    parts = [_least(distance, real, k) for _, distance, real in pairs(points, queries, point_bounds, query_bounds)]
-    return tuple(_joined(list(each), points) for each in zip(*parts, strict=True))
+def nearest_neighbors(args: NearestNeighbors | ManhattanNeighbors, norm: int = 2) -> tuple[Tensor, ...]:
+    parts = [_least(distance, real, args.k) for _, distance, real in pairs(args, norm=norm)]
+    return tuple(_joined(list(each), args.points) for each in zip(*parts, strict=True))
+
+
+def manhattan_neighbors(args: ManhattanNeighbors) -> tuple[Tensor, ...]:
+    return nearest_neighbors(args, norm=1)
