@@ -122,3 +122,13 @@ def test_chamfer_distance_of_one_cloud_of_none_and_of_one_that_diverged():
     x[1, 0] = torch.nan
     assert onepass.chamfer_distance(x, y).isnan()
     assert onepass.chamfer_distance(x[None], y[None], x_lengths=torch.tensor([1])) == 0
+
+
+def test_the_new_ops_compile_whole():
+    def loss(x, y, lengths):
+        distances, _ = onepass.knn(y, x, 2, norm=1)
+        return onepass.chamfer_distance(x, y, x_lengths=lengths) + distances.sum()
+
+    args = torch.randn(2, 6, 5, requires_grad=True), torch.randn(2, 4, 5), torch.tensor([6, 3])
+    results = [each(*args) for each in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager"))]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, args[0])) for each in results))

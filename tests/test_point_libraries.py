@@ -1,4 +1,4 @@
-"""PyG on our operators, and the stand-ins for torch_cluster and PyTorch3D."""
+"""PyG on our operators, and the stand-ins for torch_cluster, PyTorch3D and pointnet2_modules."""
 
 import oracles
 import pytest
@@ -6,7 +6,7 @@ import torch
 from conftest import GPU
 from processes import python
 
-from onepass.integrations import pyg, pytorch3d, torch_cluster
+from onepass.integrations import pointnet2_modules, pointnet2_ops, pyg, pytorch3d, torch_cluster
 
 DEVICE = "cuda" if GPU else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of TorchScript
@@ -163,3 +163,44 @@ def test_pytorch3ds_chamfer_distance_with_normals_and_weights():
     torch.testing.assert_close(got, tuple((torch.stack(each) * weights).sum() / 2.5 for each in (distances, normals)))
     got = pytorch3d.chamfer_distance(x, y, x_lengths, y_lengths, batch_reduction=None, point_reduction="max")
     torch.testing.assert_close(got, (torch.stack(largest), None))
+
+
+def _first_in_ball(xyz, centre, radius, count):
+    found = [i for _, i in oracles.neighbours(xyz, centre[None], radius, False)[0]][:count]
+    return found + found[:1] * (count - len(found))
+
+
+@pytest.mark.parametrize("pooling", [None, "max", "avg", "rbf"])
+def test_set_abstraction_of_pointnet2_and_votenet(pooling):
+    xyz, features, options = torch.rand(1, 40, 3) + 1, torch.randn(1, 2, 40), dict(npoint=5, radius=0.5, nsample=16)
+    if pooling is None:
+        mlp = (module := pointnet2_modules.PointnetSAModule([2, 4, 6], **options).eval()).mlps[0]
+    else:
+        module = pointnet2_modules.PointnetSAModuleVotes(mlp=[2, 4, 6], pooling=pooling, normalize_xyz=True, **options)
+        mlp = module.eval().mlp_module
+    assert ("mlps.0.4.running_var" if pooling is None else "mlp_module.layer1.bn.bn.running_var") in module.state_dict()
+    centres, pooled, *_ = module(xyz, features)
+    assert torch.equal(centres[0], xyz[0, oracles.farthest(xyz[0], 5)])
+    for centre, got in zip(centres[0], pooled[0].T, strict=True):
+        ball = _first_in_ball(xyz[0], centre, 0.5, 16)
+        offsets = (xyz[0, ball] - centre).T / (1 if pooling is None else 0.5)
+        values = mlp(torch.cat([offsets, features[0, :, ball]])[None, :, None])[0, :, 0]
+        values = values * (-8 * offsets.square().sum(0)).exp() if pooling == "rbf" else values
+        torch.testing.assert_close(got, values.amax(1) if pooling in (None, "max") else values.mean(1))
+
+
+def test_votenets_uniform_sampling_fills_a_ball_with_its_own_points():
+    xyz = torch.rand(1, 30, 3)
+    grouper = pointnet2_ops.QueryAndGroup(0.4, 256, False, sample_uniformly=True, ret_unique_cnt=True)
+    rows, counts = grouper(xyz, xyz[:, :4], torch.arange(30.0).view(1, 1, 30))
+    for centre, got, count in zip(xyz[0], rows[0, 0].tolist(), counts[0], strict=False):
+        ball = set(_first_in_ball(xyz[0], centre, 0.4, 256))
+        assert set(got[int(count) :]) == ball and count == len(ball)
+
+
+def test_feature_propagation_loads_votenets_names():
+    module, state = pointnet2_modules.PointnetFPModule([3, 2], bn=False), {}
+    state["mlp.layer0.conv.weight"], state["mlp.layer0.conv.bias"] = torch.eye(2, 3)[..., None, None], torch.zeros(2)
+    module.load_state_dict(state)
+    known, values = torch.tensor([[[1.0, 0, 0], [2, 0, 0], [4, 0, 0], [9, 0, 0]]]), torch.tensor([[[7.0, 14, 28, 99]]])
+    assert module(torch.zeros(1, 1, 3), known, torch.ones(1, 2, 1), values).flatten().tolist() == pytest.approx([12, 1])

@@ -4,6 +4,7 @@ from onepass.integrations import pointnet2_ops as pointnet2_utils
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,31 +102,68 @@ def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     return operators.pooled(rows, indices, None, weights, "sum").transpose(1, 2).contiguous()
 
 
+def _refilled(balls: Tensor) -> tuple[Tensor, Tensor]:
+    """Spare places get members of their ball at random. Also gives the number of members."""
+    spare = torch.nn.functional.pad(balls[..., 1:] == balls[..., :1], (1, 0))
+    counts = (~spare).sum(-1, keepdim=True)
+    drawn = balls.gather(-1, torch.randint(2**62, balls.shape, device=balls.device) % counts)
+    return torch.where(spare, drawn, balls), counts[..., 0].float()
+
+
 class QueryAndGroup(torch.nn.Module):
-    """(B, 3 + C, npoint, nsample): each ball's points relative to its centre if `use_xyz`, then their features."""
+    """(B, 3 + C, npoint, nsample): each ball's points relative to its centre if `use_xyz`, then their features.
 
-    def __init__(self, radius: float, nsample: int, use_xyz: bool = True) -> None:
+    The other arguments are VoteNet's. The relative points, and then the sizes of the balls, follow if asked for.
+    """
+
+    ret_grouped_xyz = normalize_xyz = sample_uniformly = ret_unique_cnt = False  # for pickles that have none
+
+    def __init__(
+        self,
+        radius: float,
+        nsample: int,
+        use_xyz: bool = True,
+        ret_grouped_xyz: bool = False,
+        normalize_xyz: bool = False,
+        sample_uniformly: bool = False,
+        ret_unique_cnt: bool = False,
+    ) -> None:
         super().__init__()
-        self.radius, self.nsample, self.use_xyz = radius, nsample, use_xyz
+        if ret_unique_cnt and not sample_uniformly:
+            raise ValueError("sample_uniformly must be True beside ret_unique_cnt, got False")
+        self.radius, self.nsample, self.use_xyz, self.normalize_xyz = radius, nsample, use_xyz, normalize_xyz
+        self.ret_grouped_xyz, self.sample_uniformly, self.ret_unique_cnt = (
+            ret_grouped_xyz,
+            sample_uniformly,
+            ret_unique_cnt,
+        )
 
-    def forward(self, xyz: Tensor, new_xyz: Tensor, features: Tensor | None = None) -> Tensor:
+    def forward(self, xyz: Tensor, new_xyz: Tensor, features: Tensor | None = None) -> Any:
         if features is None and not self.use_xyz:
             raise ValueError("features must be a tensor when use_xyz is False, got None")
-        balls, parts = ball_query(self.radius, self.nsample, xyz, new_xyz), []
-        if self.use_xyz:
-            parts.append(grouping_operation(xyz.mT, balls) - new_xyz.mT[..., None])
+        balls, parts, extras = ball_query(self.radius, self.nsample, xyz, new_xyz), [], []
+        if self.sample_uniformly:
+            balls, counts = _refilled(balls)
+            extras = [counts] if self.ret_unique_cnt else []
+        if self.use_xyz or self.ret_grouped_xyz:
+            offsets = grouping_operation(xyz.mT, balls) - new_xyz.mT[..., None]
+            offsets = offsets / self.radius if self.normalize_xyz else offsets
+            parts, extras = [offsets] if self.use_xyz else [], [offsets, *extras] if self.ret_grouped_xyz else extras
         if features is not None:
             parts.append(grouping_operation(features, balls))
-        return torch.cat(parts, 1)
+        return (torch.cat(parts, 1), *extras) if extras else torch.cat(parts, 1)
 
 
 class GroupAll(torch.nn.Module):
-    """(B, 3 + C, 1, N): the whole cloud as one group."""
+    """(B, 3 + C, 1, N): the whole cloud as one group; with `ret_grouped_xyz`, its points follow."""
 
-    def __init__(self, use_xyz: bool = True) -> None:
+    ret_grouped_xyz = False  # for pickles that have none
+
+    def __init__(self, use_xyz: bool = True, ret_grouped_xyz: bool = False) -> None:
         super().__init__()
-        self.use_xyz = use_xyz
+        self.use_xyz, self.ret_grouped_xyz = use_xyz, ret_grouped_xyz
 
-    def forward(self, xyz: Tensor, new_xyz: Tensor | None, features: Tensor | None = None) -> Tensor:
+    def forward(self, xyz: Tensor, new_xyz: Tensor | None, features: Tensor | None = None) -> Any:
         parts = [xyz.mT] if features is None else [xyz.mT, features] if self.use_xyz else [features]
-        return torch.cat(parts, 1)[:, :, None]
+        grouped = torch.cat(parts, 1)[:, :, None]
+        return (grouped, xyz.mT[:, :, None]) if self.ret_grouped_xyz else grouped
