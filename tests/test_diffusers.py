@@ -57,7 +57,7 @@ def test_diffusers_alone_refuses_the_folder(tmp_path, monkeypatch):
 def test_a_pipeline_converts_saves_and_loads(by, tmp_path):
     pytest.importorskip("onepass.integrations.transformers")
     (source := flux_pipeline(flux())).save_pretrained(tmp_path / "float")
-    wanted, absent = converted(source.transformer), {name: None for name, each in source.components.items() if not each}
+    wanted, absent = converted(source.transformer.cpu()).to(DEVICE), {name: None for name, each in source.components.items() if not each}
     if by == "mapping":
         config = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": OnepassConfig(**SMALL)})
     else:
@@ -70,9 +70,10 @@ def test_a_pipeline_converts_saves_and_loads(by, tmp_path):
 
 def test_a_single_file_and_a_model_that_is_partly_on_disk(tmp_path):
     (source := flux()).save_pretrained(tmp_path)
-    options, wanted = {"quantization_config": OnepassConfig(**SMALL)}, converted(source)
+    options, on_cpu = {"quantization_config": OnepassConfig(**SMALL)}, converted(copy.deepcopy(source).cpu())
+    wanted = converted(source)  # a GPU rotates in another order, and so rounds a few codes otherwise
     single = Flux.from_single_file(tmp_path / "diffusion_pytorch_model.safetensors", config=str(tmp_path), **options)
-    assert_same(single.to(DEVICE), wanted)
+    assert_same(single.to(DEVICE), on_cpu.to(DEVICE))
     places = {name: "disk" if "single" in name else DEVICE for name, _ in source.named_children()}
     model = Flux.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload", **options)
     assert layers_of(model) == layers_of(wanted) and torch.equal(output(model), output(wanted))

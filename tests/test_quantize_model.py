@@ -650,3 +650,15 @@ def test_the_benchmark_refuses_blocks_that_do_nothing(monkeypatch):
         assert race.error() < race.tolerance
         monkeypatch.setattr(onepass, "quantize_model", emptied)
         assert benchmarks.race(benchmarks._flux, FP8, torch.device("cpu"), False).error() > race.tolerance
+
+
+def test_a_replica_uses_its_own_tensors():
+    """Made as `nn.DataParallel` makes one, which needs two GPUs."""
+    (model, args), (other, _) = converted("Bert"), converted("Bert")
+    replicas = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for (module, replica), source in zip(replicas.items(), other.modules(), strict=True):
+        for name, child in module._modules.items():
+            setattr(replica, name, replicas.get(child))
+        for name, tensor in (source._parameters | source._buffers).items():
+            setattr(replica, name, None if tensor is None else tensor.clone())
+    assert torch.equal(output(replicas[model], args), output(other, args))

@@ -54,7 +54,7 @@ def test_a_norm_rotates_its_result(on, N):
     x, residual, weight = on.randn(2, N), on.randn(2, N), on.randn(N)
     x[1] *= 1e30  # whose squares overflow
     layer = QuantLinear(torch.nn.Linear(N, 1, device=on.device), torch.int8, rotation=256)
-    got, total = fused.normed([layer], x, fused.Norm(weight, None, 1e-5), residual)
+    got, total = fused.normed(layer, x, fused.Norm(weight, None, 1e-5), residual)
     assert got.rotation == 256 and torch.equal(total, x + residual)
     oracles.assert_row_codes(
         got, rotated(oracles.norm(wide(total), 1, wide(x))[0].astype(float) * wide(weight), 256), torch.int8

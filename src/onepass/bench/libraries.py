@@ -154,7 +154,7 @@ def lora_step(layers: int = 4, rank: int = 16, rounds: int = 15) -> None:
 
 
 @app.command()
-def fine_tuning(name: str = "HuggingFaceTB/SmolLM2-135M", steps: int = 100, tokens: int = 128) -> None:
+def fine_tuning(name: str = "HuggingFaceTB/SmolLM2-135M", steps: int = 100, tokens: int = 64) -> None:
     """The loss after Trainer's LoRA on Python's language reference, in floats and in INT8. It downloads the model."""
     library, config = import_module("transformers"), import_module("onepass.integrations.transformers").OnepassConfig
     ids = torch.tensor(library.AutoTokenizer.from_pretrained(name)("\n".join(topics.values())).input_ids)

@@ -93,15 +93,16 @@ def read(model: Module, folder: Path) -> dict[Module, Adapter]:
     ranks, scaling = _Setting(path, config, "r", "rank_pattern"), Scaling(path, config)
     for key in files.keys:
         parts = re.fullmatch(r"(.+)\.(lora_A|lora_B|base_layer)\.(weight|bias)", key)
-        if parts is None or (parts[3] == "bias" and parts[2] != "base_layer"):
+        stem, holder, leaf = parts.groups() if parts else ("", "", "")
+        if parts is None or (leaf == "bias" and holder != "base_layer"):
             raise files.error(
                 key, "is unexpected: only the lora_A.weight and lora_B.weight of linear layers can be applied"
             )
-        stem, name = parts[1], parts[1].removeprefix(PREFIX)
+        name = stem.removeprefix(PREFIX)
         if name not in layers:
             raise files.error(key, f"is unexpected: the model calls no linear layer named {name!r}")
-        if parts[2] == "base_layer":
-            if not _unchanged(files, key, layers[name], parts[3]):
+        if holder == "base_layer":
+            if not _unchanged(files, key, layers[name], leaf):
                 raise files.error(key, "must equal the model's own, since an adapter cannot replace a weight")
         elif layers[name] not in found:
             (N, K), rank = weight_like(layers[name]).shape, ranks.of(name)

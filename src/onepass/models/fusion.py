@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import getitem, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,16 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+
+
+class _Step(NamedTuple):
+    """One call of a plan. The numbers are places in its list of values."""
+
+    result: int
+    function: Callable[..., Any]
+    args: tuple[int, ...]
+    kwargs: dict[str, int]
+    spent: list[int]  # what no later step reads
 
 
 def _watched(child: Module) -> bool:
@@ -138,7 +148,7 @@ class Fusion:
         """A function of the module and its `count` values: arguments, then attributes at `positions`."""
         constants: list[Any] = []
         slots: dict[Node, int] = {}
-        steps: list[tuple[int, Any, tuple[int, ...], dict[str, int], list[int]]] = []
+        steps: list[_Step] = []
 
         # One list holds the values, the children, each step's result, and from its far end the constants.
         def slot(value: Any) -> int:
@@ -151,7 +161,7 @@ class Fusion:
 
         def step(node: Node, function: Any, args: tuple[int, ...], kwargs: dict[str, int]) -> None:
             slots[node] = count + 1 + len(steps)
-            steps.append((slots[node], function, args, kwargs, []))
+            steps.append(_Step(slots[node], function, args, kwargs, []))
 
         for node in self._nodes:
             if node.op in ("input", "attribute"):

@@ -54,7 +54,7 @@ def _swap(module: nn.Module) -> tuple[str, list[str]]:
     elif (outcome := recognise(trace).name) == "silu":
         raise Unknown("SiLU has a kernel only where it gates a product")
     if not is_swapped(module):
-        swap(module, planner(type_before_parametrizations(module), tuple(trace.reads)))
+        swap(module, planner(type_before_parametrizations(module), tuple(trace.reads)).run)
     return outcome, skipped
 
 

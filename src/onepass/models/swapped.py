@@ -64,7 +64,7 @@ class Planner:
     def __reduce__(self) -> tuple[Any, ...]:
         return planner, (self._cls, self._reads)
 
-    def __call__(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A compiler fuses the original with its neighbours, and an exported program should need no kernels of ours.
         if _compiling() or is_tracing():
             return None
@@ -106,5 +106,5 @@ def planner(cls: type, reads: tuple[str, ...]) -> Planner:
 def blank(base: Any, reads: tuple[str, ...]) -> Module:
     """Pickles of release 0.1.0 make a swapped module with this, and then give it its state."""
     module = object.__new__(base)
-    swap(module, planner(base, reads))
+    swap(module, planner(base, reads).run)
     return module

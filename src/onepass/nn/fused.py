@@ -17,11 +17,13 @@ from onepass.nn.swapping import is_observed
 from onepass.norm import operators
 from onepass.norm.arguments import NormArgs, RotatedNormArgs
 from onepass.quant import Quantized
+from onepass.quant.formats import CODE_TYPES, format_of
 from onepass.quant.quantized import unchecked
 from onepass.runtime.call_cache import CallCache
-from onepass.runtime.compat.modules import children, member
+from onepass.runtime.compat.modules import children, members
 
 _GATED_FORM = {plain: gated for gated, plain in GATED.items()}
+_INPUT_TYPES = {dtype: format_of(dtype).input_format.storage for dtype in CODE_TYPES}
 _norm, _rotated_norm = CallCache(operators.norm, NormArgs).call, CallCache(operators.rotated_norm, RotatedNormArgs).call
 
 
@@ -53,33 +55,42 @@ def sizes(layer: Any) -> Sizes | None:
     return None
 
 
-def fusable(*layers: Module) -> bool:
-    for layer in layers:
-        if not isinstance(layer, QuantLinear) or children(member(layer, "adapters")) or is_observed(layer):
-            return False
-    return True
+def fusable(layer: Module) -> bool:
+    return isinstance(layer, QuantLinear) and not children(children(layer)["adapters"]) and not is_observed(layer)
 
 
 def share_input(layers: Sequence[Any]) -> bool:
     """Whether they are fusable, and one quantised input serves them all."""
-    if not layers or not fusable(*layers):
-        return False
     if len(layers) == 1:
-        return True
-    first, *others = [(layer._scaling(), layer.rotation, layer._format().integer) for layer in layers]
-    return all(other == first for other in others) and layers[0]._scaling() != "stored"
+        return fusable(layers[0])
+    kinds = set()
+    for layer in layers:
+        if not fusable(layer):
+            return False
+        parameters, buffers, _ = members(layer)
+        if layer.inputs is not None and buffers["input_scale"] is not None:
+            return False
+        kinds.add((layer.inputs is None, layer.rotation, _INPUT_TYPES[parameters["codes"].dtype]))
+    return len(kinds) == 1
 
 
 def _input_type(layer: QuantLinear) -> torch.dtype | None:
     """Of the codes that a kernel before `layer` may write for it."""
-    return layer._format().input_format.storage if layer._scaling() == "row" else None
+    parameters, buffers, _ = members(layer)
+    by_row = layer.inputs is not None and buffers["input_scale"] is None
+    return _INPUT_TYPES[parameters["codes"].dtype] if by_row else None
+
+
+def reader(layers: Sequence[Any]) -> QuantLinear | None:
+    """A layer that speaks for all of them, if they `share_input`."""
+    return layers[0] if share_input(layers) else None
 
 
 def normed(
-    layers: Sequence[Any], x: Tensor, norm: Norm, residual: Tensor | None = None, gate: Tensor | None = None
+    layer: QuantLinear | None, x: Tensor, norm: Norm, residual: Tensor | None = None, gate: Tensor | None = None
 ) -> Normed:
-    """The norm of `residual + x * gate` as `layers` would quantise it, and that sum; with no residual, of `x`."""
-    dtype, rotation = (_input_type(layers[0]), layers[0].rotation) if share_input(layers) else (None, None)
+    """The norm of `residual + x * gate` as the fusable `layer` would quantise it, and that sum; or else of `x`."""
+    dtype, rotation = (None, None) if layer is None else (_input_type(layer), layer.rotation)
     tensors, settings = (x, norm.weight, norm.bias, residual, gate), (1, norm.centre, norm.offset, norm.eps)
     if dtype and rotation:
         result, total, _, scale = _rotated_norm(tensors, (*settings, dtype, False, rotation))
@@ -105,7 +116,7 @@ def hidden(a: Input, ups: Sequence[Any], name: str | None, activate: Callable[[T
 
     `ups` is the one layer, or the gate and then it. `name` is the epilogue's for `activate`, if it has one.
     """
-    if name is None or not (isinstance(a, Quantized) or fusable(*ups)):
+    if name is None or not (isinstance(a, Quantized) or all(map(fusable, ups))):
         first, *others = projected(a, ups)
         return activate(first) * others[0] if others else activate(first)
     quantize_to = _input_type(down) if fusable(down) and not down.rotation else None

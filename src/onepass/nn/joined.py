@@ -18,7 +18,7 @@ from onepass.nn.weight import Codes
 from onepass.quant import Quantized
 from onepass.quant.constants import STRIP, STRIP_PER, scale_shape
 from onepass.quant.quantized import unchecked
-from onepass.runtime.compat.modules import member
+from onepass.runtime.compat.modules import member, members
 
 # By the addresses of the parts' codes and then of their scales. An entry holds that memory, so they cannot be reused.
 _WHOLES: dict[tuple[int, ...], Quantized] = {}
@@ -28,24 +28,21 @@ def _addresses(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[int, 
     return tuple([tensor.data_ptr() for tensor in (*codes, *scales)])
 
 
-def _tensors(layers: Sequence[QuantLinear], name: str) -> list[Any]:
-    return [member(layer, name) for layer in layers]
-
-
 def joinable(layers: Sequence[Any]) -> bool:
     if len(layers) < 2 or not all(type(layer) is QuantLinear and layer.per == "row" for layer in layers):
         return False
-    kinds = [(each._format().name, each.rotation, each.in_features, each._dtype, each.bias is None) for each in layers]
-    return all(kind == kinds[0] for kind in kinds) and all(
-        each.codes.device == layers[0].codes.device for each in layers
-    )
+    first, *others = [
+        (each._format().name, each.rotation, each.in_features, each._dtype, each.bias is None, each.codes.device)
+        for each in layers
+    ]
+    return all(other == first for other in others)
 
 
 def join(layers: Sequence[Any]) -> None:
     """Lay the weights end to end, if one GEMM can serve them all. Their tensors stay the same objects."""
     if not joinable(layers) or len(set(layers)) < len(layers):
         return
-    codes, scales = _tensors(layers, "codes"), _tensors(layers, "scale")
+    codes, scales = [layer.codes for layer in layers], [layer.scale for layer in layers]
     if any(type(each) is not Codes or each.is_meta or not each.numel() for each in codes):
         return
     if _addresses(codes, scales) in _WHOLES:
@@ -77,8 +74,13 @@ def gemm(
     quantize_to: torch.dtype | None = None,
 ) -> Any:
     """The layers' results side by side, or their gated `activation`; None if they are not joined. `a` is encoded."""
-    codes, scales, biases = _tensors(layers, "codes"), _tensors(layers, "scale"), _tensors(layers, "bias")
-    present = [bias for bias in biases if bias is not None]
+    codes, scales, present = [], [], []
+    for layer in layers:
+        parameters, buffers, _ = members(layer)
+        codes.append(parameters["codes"])
+        scales.append(buffers["scale"])
+        if (bias := member(layer, "bias")) is not None:
+            present.append(bias)
     if torch.compiler.is_compiling():
         # Addresses are known only when the graph runs. An exported program's weights are loaded apart.
         if torch.compiler.is_exporting() or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers)):

@@ -18,13 +18,18 @@ from onepass.quant.ops import _dequantize
 from onepass.quant.quantized import checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.compat import modules
-from onepass.runtime.compat.modules import member
+from onepass.runtime.compat.modules import member, members
 from onepass.runtime.gradients import wants_grad
 
-_compiling = torch.compiler.is_compiling
 Input = Tensor | Quantized
 InputScaling = str | float | Tensor | None
 _SAME_SIZE = {1: torch.int8, 4: torch.int32}
+_compiling = torch.compiler.is_compiling
+
+
+def _operand(codes: Tensor) -> Tensor:
+    """A compiler wants a plain tensor, which takes a microsecond to make."""
+    return codes.detach() if _compiling() else codes
 
 
 def is_linear(layer: object) -> bool:
@@ -175,8 +180,14 @@ class QuantLinear(torch.nn.Linear):
             requantize(self._quantized(), value)
 
     def _quantized(self) -> Quantized:
-        codes, scale = member(self, "codes").detach(), member(self, "scale")
+        codes, scale = _operand(member(self, "codes")), member(self, "scale")
         return unchecked(codes, scale, self.per, self._dtype, self.rotation)
+
+    def _columns(self, start: int, length: int) -> Quantized:
+        """`weight.narrow(1, start, length)` without its checks, for scales by row or tensor and whole rotations."""
+        codes, packing = member(self, "codes"), self._format().packing
+        part = codes.narrow(1, start // packing, length // packing)
+        return unchecked(part, member(self, "scale"), self.per, self._dtype, self.rotation)
 
     def _format(self) -> Format:
         return format_of(member(self, "codes").dtype)
@@ -204,11 +215,12 @@ class QuantLinear(torch.nn.Linear):
         quantize_to: torch.dtype | None = None,
     ) -> Any:
         """With `scaled_linear`'s epilogue, but no adapters and no gradient."""
-        dtype, bias = out_dtype or result_type(input), member(self, "bias")
-        if isinstance(input, Quantized) or self._scaling() != "row":
+        parameters, buffers, _ = members(self)
+        dtype, codes, bias = out_dtype or result_type(input), _operand(parameters["codes"]), member(self, "bias")
+        if isinstance(input, Quantized) or self.inputs is None or buffers["input_scale"] is not None:
             return scaled_linear(
                 self._encoded(input),
-                unchecked(_codes(self), member(self, "scale"), self.per, self._dtype, self.rotation),
+                unchecked(codes, buffers["scale"], self.per, self._dtype, self.rotation),
                 bias,
                 activation=activation,
                 gate=gate,
@@ -216,7 +228,7 @@ class QuantLinear(torch.nn.Linear):
                 out_dtype=dtype,
                 quantize_to=quantize_to,
             )
-        tensors = input, _codes(self), member(self, "scale"), bias, gate, residual
+        tensors = input, codes, buffers["scale"], bias, gate, residual
         result, scale, _, _ = dynamic_linear(tensors, (self.per, self.rotation, activation, dtype, quantize_to))
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
 
@@ -245,11 +257,11 @@ class QuantLinear(torch.nn.Linear):
 
     def forward(self, input: Input) -> Tensor:
         """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
-        bias = member(self, "bias")
-        simple = self._scaling() == "row" and not modules.children(member(self, "adapters"))
-        if not simple or type(input) is not Tensor or wants_grad(input, bias):
+        parameters, buffers, children = members(self)
+        bias, by_row = member(self, "bias"), self.inputs is not None and buffers["input_scale"] is None
+        if not by_row or modules.children(children["adapters"]) or type(input) is not Tensor or wants_grad(input, bias):
             return self._adapted(input)
-        tensors = input, _codes(self), member(self, "scale"), bias, None, None
+        tensors = input, _operand(parameters["codes"]), buffers["scale"], bias, None, None
         result, _, _, _ = dynamic_linear(tensors, (self.per, self.rotation, None, result_type(input), None))
         return result
 
@@ -336,14 +348,10 @@ def low_rank(input: Any, down: Tensor, up: Tensor, factor: float) -> LowRank:
     return LowRank(low.view(*input.shape[:-1], low.shape[1]), up.to(dtype))
 
 
-def _codes(layer: QuantLinear) -> Tensor:
-    """A compiler wants a plain tensor, which takes a microsecond to make."""
-    return member(layer, "codes").detach() if _compiling() else member(layer, "codes")
-
-
 def result_type(input: Input) -> torch.dtype:
     """That of `nn.Linear`, under autocast too."""
-    kind = "cuda" if type(input) is Tensor and input.is_cuda else input.device.type  # which is slow to read
+    tensor = input.codes if isinstance(input, Quantized) else input
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # which is slow to make
     lowered = kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if lowered else input.dtype
 

@@ -81,8 +81,8 @@ class QuantMLP(Module):
         form = fused.Norm(norm.weight, getattr(norm, "bias", None), eps, centre)
         training = wants_grad(input, form.weight, form.bias, self.up.bias, self.down.bias)
         activate = _UNFUSED[self.activation]
-        if not training and fused.fusable(self.up, self.down) and not is_observed(norm):
-            a = fused.normed([self.up], input, form).values
+        if not training and fused.fusable(self.up) and fused.fusable(self.down) and not is_observed(norm):
+            a = fused.normed(self.up, input, form).values
             hidden = fused.hidden(a, [self.up], self.activation, activate, self.down)
             return self.down._gemm(hidden, residual=input, out_dtype=input.dtype)
         if is_observed(norm):

@@ -39,7 +39,9 @@ class Forward(Method):
     """`function(module, args, kwargs)`, or the class's forward where that gives None. It has the latter's signature."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
+        module = self._owner()
+        if module is None:
+            module = self.module()  # which raises
         result = self.function(module, args, kwargs)
         return type(module).forward(module, *args, **kwargs) if result is None else result
 

@@ -58,7 +58,7 @@ def _readers(forward: Any) -> tuple[str, ...]:
 
 
 class _Result:
-    """Stands in for a layer whose GEMM with `input` is already made."""
+    """Stands in for a layer whose result for `input` is already made."""
 
     def __init__(self, layer: nn.Module, input: Input, value: Tensor) -> None:
         self._layer, self._input, self._value = layer, input, value

@@ -158,17 +158,18 @@ class Double(_Flux):
         for own, side, readers in zip(tokens, self._SIDES, self.readers(m), strict=True):
             shift, scale, *rest = m[side.modulation + ".linear"](time).chunk(6, 1)
             norm = _modulated(m[side.modulation + ".norm"], scale, shift)
-            inputs.append(fused.normed(readers, own, norm).values)
+            inputs.append(fused.normed(fused.reader(readers), own, norm).values)
             rests.append(rest)
         attended = self.attend(m, inputs, given["image_rotary_emb"]).split([own.shape[1] for own in tokens], 1)
         for own, y, (_, out, second, mlp), rest in zip(tokens, attended, self._SIDES, rests, strict=True):
             gate, shift, scale, mlp_gate = rest
             ups, down, kind = [m[mlp + ".net.0.proj"]], m[mlp + ".net.2"], m[mlp + ".net.0"].approximate
             own = fused.added(m[out], y, own, gate[:, None])
-            a = fused.normed(ups, own, _modulated(m[second], scale, shift)).values
+            a = fused.normed(fused.reader(ups), own, _modulated(m[second], scale, shift)).values
             hidden = fused.hidden(a, ups, _GELUS[kind], partial(F.gelu, approximate=kind), down)
             results.append(fused.added(down, hidden, own, mlp_gate[:, None]))
-        return _clipped(results[0]), results[1]
+        text, image = results
+        return _clipped(text), image
 
 
 class Single(_Flux):
@@ -196,15 +197,14 @@ class Single(_Flux):
             x = torch.cat([text, x], 1)
         shift, scale, gate = m["norm.linear"](F.silu(given["temb"])).chunk(3, 1)
         (projections,) = self.readers(m)
-        a = fused.normed(projections + ups, x, _modulated(m["norm.norm"], scale, shift)).values
+        a = fused.normed(fused.reader(projections + ups), x, _modulated(m["norm.norm"], scale, shift)).values
         y, gate = self.attend(m, [a], given["image_rotary_emb"]), gate[:, None]
         # `out` reads the two branches side by side. A GEMM for each spares copying them together.
         D = y.shape[-1]
         apart = fused.fusable(out) and out.per in ("row", "tensor") and D % max(16, out.rotation or 1) == 0
         hidden = fused.hidden(a, ups, self.activation("act_mlp"), m["act_mlp"], out if apart else None)
         if apart:
-            whole = out._quantized()
-            of_attention, of_mlp = whole.narrow(1, 0, D), whole.narrow(1, D, out.in_features - D)
+            of_attention, of_mlp = out._columns(0, D), out._columns(D, out.in_features - D)
             for branch, weight, bias in (hidden, of_mlp, None), (y, of_attention, member(out, "bias")):
                 total: Any = scaled_linear(out._encoded(branch), weight, bias, gate=gate, residual=x, out_dtype=x.dtype)
                 x = total

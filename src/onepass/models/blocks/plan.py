@@ -110,6 +110,7 @@ class Plan:
     def parts(self, block: nn.Module, x: Tensor) -> Parts | None:
         """None if a module that would be skipped has changed, or is watched, or does not suit `x`."""
         found: Parts = {"": block}
+        dtype, device, row = x.dtype, x.device, x.shape[-1:]
         for role, (kind, _, parent, name, cls, settings, form) in self.members.items():
             module = found[role] = children(found[parent]).get(name)
             if module is None:
@@ -125,17 +126,16 @@ class Plan:
                 if module.training and (getattr(module, "p", 0) or getattr(module, "drop_prob", 0)):
                     return None
             elif kind in ("norm", "scale"):
-                names = (form.weight, form.bias) if kind == "norm" else (form,)
-                tensors: Any = [None if each is None else member(module, each) for each in names]
-                shape = (form.shape if kind == "norm" else None) or x.shape[-1:]
-                for each, t in zip(names, tensors, strict=True):
-                    if each and (type(t) not in PLAIN or (t.dtype, t.device, t.shape) != (x.dtype, x.device, shape)):
+                weight_name, bias_name = (form.weight, form.bias) if kind == "norm" else (form, None)
+                weight: Any = weight_name and member(module, weight_name)
+                bias: Any = bias_name and member(module, bias_name)
+                shape = (form.shape if kind == "norm" else None) or row
+                for each, t in (weight_name, weight), (bias_name, bias):
+                    if each and (type(t) not in PLAIN or t.dtype != dtype or t.device != device or t.shape != shape):
                         return None
-                if shape != x.shape[-1:] and parent != "attn":  # which norms its heads
+                if shape != row and parent != "attn":  # which norms its heads
                     return None
-                found[role] = tensors[0]
-                if kind == "norm":
-                    found[role] = fused.Norm(tensors[0], tensors[1], form.eps, form.centre, form.offset)
+                found[role] = fused.Norm(weight, bias, form.eps, form.centre, form.offset) if kind == "norm" else weight
         return found
 
     def call(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -70,11 +70,11 @@ class PreNorm(Attending):
         if (options := self.options(given)) is None:
             return None
         layers, ups, scale = self.projections(m["attend"]), [m[path] for path in self.ups], m.get("scale1")
-        y = self.attend(m["attend"], layers, fused.normed(layers, x, m["norm1"]).values, options)
+        y = self.attend(m["attend"], layers, fused.normed(layers[0] if layers else None, x, m["norm1"]).values, options)
         if not (is_tokens(y) and y.shape == x.shape and y.device == x.device):
             wanted, got = (f"{each.dtype} {tuple(each.shape)} on {each.device}" for each in (x, y))
             raise RuntimeError(f"attention must give a tensor like its input, {wanted}, got {got}")
-        a, x = fused.normed(ups, y, m["norm2"], x, scale)
+        a, x = fused.normed(fused.reader(ups), y, m["norm2"], x, scale)
         hidden = fused.hidden(a, ups, self.activation("activation"), m["activation"], m["down"])
         return fused.added(m["down"], hidden, x, m.get("scale2"))
 
@@ -108,6 +108,6 @@ class PostNorm(Attending):
         if (options := self.options(given)) is None:
             return None
         y = self.attend(m["attend"], self.projections(m["attend"]), x, options)
-        x = fused.normed((), fused.added(m["out"], y, x), m["norm1"]).values
+        x = fused.normed(None, fused.added(m["out"], y, x), m["norm1"]).values
         hidden = fused.hidden(x, [m["up"]], self.activation("activation"), m["activation"], m["down"])
-        return fused.normed((), fused.added(m["down"], hidden, x), m["norm2"]).values
+        return fused.normed(None, fused.added(m["down"], hidden, x), m["norm2"]).values

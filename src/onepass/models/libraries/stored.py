@@ -11,7 +11,6 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from onepass.models.names import dotted
@@ -73,6 +72,8 @@ def _parsed(key: str, tensor: Tensor) -> Stored:
 
 def read_layers(files: Iterable[str | PathLike[str]]) -> dict[str, Stored]:
     """The 8-bit layers in some safetensors files, by name. All their tensors must be there."""
+    from safetensors import safe_open  # which `import onepass` does without
+
     places: dict[str, Any] = {}
     for path in files:
         if str(path).endswith(".safetensors"):

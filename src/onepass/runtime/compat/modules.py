@@ -57,6 +57,22 @@ def unsaved_buffers(module: Module) -> set[str]:
     return own_buffers(module).keys() - module.state_dict().keys() if names is None else names
 
 
+def members(module: Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
+    """Its parameters, buffers and children in one call. Each name that it has registered is there, if only as None."""
+    if KNOWN:
+        return module._parameters, module._buffers, module._modules
+    attributes = _Attributes(module)
+    return attributes, attributes, attributes
+
+
+class _Attributes(dict[str, Any]):
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 def member(module: Module, name: str) -> Any:
     """`getattr`, five times as quick for what a module has registered. A small call makes many such look-ups."""
     if KNOWN:
