@@ -57,7 +57,10 @@ def test_diffusers_alone_refuses_the_folder(tmp_path, monkeypatch):
 def test_a_pipeline_converts_saves_and_loads(by, tmp_path):
     pytest.importorskip("onepass.integrations.transformers")
     (source := flux_pipeline(flux())).save_pretrained(tmp_path / "float")
-    wanted, absent = converted(source.transformer.cpu()).to(DEVICE), {name: None for name, each in source.components.items() if not each}
+    wanted, absent = (
+        converted(source.transformer.cpu()).to(DEVICE),
+        {name: None for name, each in source.components.items() if not each},
+    )
     if by == "mapping":
         config = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": OnepassConfig(**SMALL)})
     else:

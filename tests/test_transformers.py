@@ -155,10 +155,11 @@ def test_a_model_that_is_partly_on_disk(dtype, tmp_path):
 
     config = OnepassConfig(dtype, **SMALL)
     for model in converted(load("float"), dtype), load("float", quantization_config=config), load("saved"):
-        assert len(layers_of(model)) == 14 and torch.equal(output(model), wanted)
+        got = output(model)  # a CPU rotates in another order than a GPU, and so rounds a few codes otherwise
+        assert len(layers_of(model)) == 14 and error(got, wanted) <= (0.04 if GPU and dtype == "int8" else 0)
         assert model.model.layers[1].mlp.up_proj.codes.is_meta
         model.save_pretrained(tmp_path / "again")
-        assert torch.equal(output(type(source).from_pretrained(tmp_path / "again", device_map=DEVICE)), wanted)
+        assert torch.equal(output(type(source).from_pretrained(tmp_path / "again", device_map=DEVICE)), got)
 
 
 def test_other_savers(tmp_path):

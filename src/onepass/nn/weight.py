@@ -13,7 +13,6 @@ from onepass.quant.quantized import unchecked
 from onepass.runtime.compat import modules, pytorch
 
 
-
 class Codes(Parameter):
     """Offloaders move parameters, and counts include them. This one never trains, and is not a float to be cast.
 
