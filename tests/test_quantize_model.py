@@ -25,6 +25,7 @@ from onepass.models.blocks import transformer
 from onepass.nn import QuantLinear, joined
 from onepass.nn.linear import Adapter, weight_of
 from onepass.rotary import rotary_into
+from onepass.runtime.compat import modules
 
 DEVICE = "cuda" if GPU else "cpu"
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
@@ -662,3 +663,22 @@ def test_a_replica_uses_its_own_tensors():
         for name, tensor in (source._parameters | source._buffers).items():
             setattr(replica, name, None if tensor is None else tensor.clone())
     assert torch.equal(output(replicas[model], args), output(other, args))
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_use_the_joined_weights_where_they_lie(monkeypatch):
+    model, args = converted("Llama")
+    wanted = output(model, args, use_cache=False)
+    monkeypatch.delattr(onepass.Quantized, "cat")  # which would copy them
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    assert all(error(output(compiled, args, use_cache=False), wanted) < 0.01 for _ in range(4))
+
+
+@pytest.mark.parametrize("name", ["Llama", "Flux"])
+def test_a_model_converts_and_runs_without_the_private_tables_of_modules(name, monkeypatch):
+    monkeypatch.setattr(modules, "KNOWN", False)
+    model, args = built(name)
+    true = exact(model, args)
+    onepass.quantize_model(model, INT8, min_features=16)
+    assert layers_of(model) and error(output(pickle.loads(pickle.dumps(model)), args), true) < 0.04

@@ -102,16 +102,19 @@ def test_what_float16_models_keep_in_float32_is_left(tmp_path):
     assert "float32" in loaded.hf_quantizer.report.left["encoder.block.0.layer.1.DenseReluDense.wo"]
 
 
-@pytest.mark.parametrize("how", ["a part", "by hand"])
+@pytest.mark.parametrize("how", ["a part", "by hand", "by hand, in a copy"])
 def test_a_model_that_is_converted_in_part_saves_whole(how, tmp_path):
     model = language_model()
     if how == "a part":
         converted(model.model.layers)
-        onepass.accelerate(model)
     else:
         model.lm_head = onepass.nn.QuantLinear(model.lm_head, torch.int8)
-        onepass.quantize_model(model, "int8", skip="*")
+        if how == "by hand, in a copy":
+            model = copy.deepcopy(language_model())
+            model.lm_head = onepass.nn.QuantLinear(model.lm_head, torch.int8)
+            onepass.quantize_model(model, "int8", skip="*")
     model.save_pretrained(tmp_path)
+    onepass.quantize_model(model, "int8", skip="*")  # which fuses it, as loading does
     assert_same(type(model).from_pretrained(tmp_path, device_map=DEVICE), model)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from onepass.models import blocks, offloading
 from onepass.models.blocks.patches import swap_patches
-from onepass.models.libraries import make_savable
+from onepass.models.libraries import make_savable, place
 from onepass.models.names import ancestry, checked_model, dotted
 from onepass.models.recipe import Recipe, Target
 from onepass.models.report import Report, converted_share, described
@@ -86,9 +86,7 @@ def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
 def convert(model: nn.Module, recipe: Recipe, targets: Iterable[Target]) -> None:
     for names, rotation in targets:  # by name, so that nothing here keeps a replaced layer alive
         make = partial(QuantLinear, dtype=recipe.dtype, rotation=rotation)
-        layer = offloading.converted(model.get_submodule(names[0]), make)
-        for name in names:
-            model.set_submodule(name, layer)
+        place(model, names, offloading.converted(model.get_submodule(names[0]), make))
 
 
 def quantize_model(

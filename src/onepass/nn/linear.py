@@ -290,10 +290,10 @@ class QuantLinear(torch.nn.Linear):
     def __getstate__(self) -> dict[str, Any]:
         """The codes are pickled among the buffers, as bytes: `pickle` cannot read FP8 tensors back."""
         state = super().__getstate__()
-        parameters = {name: value for name, value in modules.own_parameters(self).items() if name != "codes"}
-        buffers = {**modules.own_buffers(self), "codes": self.codes.view(torch.int8)}
-        members = {modules.PICKLED.parameters: parameters, modules.PICKLED.buffers: buffers}
-        return {**state, **members, "_code_type": self.codes.dtype}
+        parameters = {name: value for name, value in state[modules.PICKLED.parameters].items() if name != "codes"}
+        buffers = {**state[modules.PICKLED.buffers], "codes": self.codes.view(torch.int8)}
+        tables = {modules.PICKLED.parameters: parameters, modules.PICKLED.buffers: buffers}
+        return {**state, **tables, "_code_type": self.codes.dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from onepass.models.blocks.choice import KEPT_IN_FLOAT32, TIED
 from onepass.models.convert import convert, fuse_blocks
-from onepass.models.libraries import mapped
+from onepass.models.libraries import mapped, place
 from onepass.models.libraries.stored import Stored
 from onepass.models.recipe import Recipe, Target
 from onepass.models.report import Report
@@ -28,7 +28,7 @@ class Loading:
         made: dict[nn.Module, QuantLinear] = {}
         for name, layer in stored.items():
             if is_linear(linear := modules.get(name)) and linear is not None:
-                model.set_submodule(name, made.setdefault(linear, layer.empty_layer(linear)))
+                place(model, [name], made.setdefault(linear, layer.empty_layer(linear)))
                 self._rotations[name] = layer.rotation
         if not stored:
             chosen, self._left = recipe.targets(model)
@@ -57,8 +57,7 @@ class Loading:
         mapped.release(weight)
         layer = QuantLinear.from_quantized(codes)
         layer.bias, layer._was_conv1d = linear.bias, conv1d  # which may not have been loaded yet
-        for name in names:
-            model.set_submodule(name, layer)
+        place(model, names, layer)
         return layer.train(linear.training)
 
     def finish(self, model: nn.Module) -> Report:
