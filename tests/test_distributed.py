@@ -134,6 +134,21 @@ def training(mesh, folder):
 
 
 @check
+def adapters_on_8_bit_layers_under_fsdp(mesh, folder):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    for dtype in torch.int8, torch.float8_e4m3fn:
+        model, x = nn.Sequential(onepass.nn.QuantLinear(nn.Linear(64, 64), dtype)), torch.randn(4, 64)
+        onepass.lora.add(model)
+        with onepass.backend("reference"):
+            true = model(x)
+            got = fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))(x)
+            got.sum().backward()
+        assert (got - true).norm() < 0.05 * true.norm() and model[0].codes.to_local().shape == (32, 64)
+        assert model[0].adapters["default"].up.grad.full_tensor().any()
+
+
+@check
 def tensor_parallel_layers_and_their_checkpoints(mesh, folder):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.tensor.parallel import parallelize_module

@@ -173,6 +173,8 @@ class QuantLinear(torch.nn.Linear):
         return self._quantized() if torch.compiler.is_compiling() else LayerWeight(self._quantized())
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "codes" and value.dtype in checks.FLOATS and not self._format().integer:
+            value = value.to(self.codes.dtype)  # FSDP's mixed precision has widened them, which lost nothing
         if name != "weight":
             super().__setattr__(name, frozen(value) if name == "codes" else value)
         elif not (isinstance(value, LayerWeight) and value.codes.is_set_to(self.codes)):  # as after `weight += update`
