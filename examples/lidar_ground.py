@@ -1,10 +1,12 @@
 """Train a small PointNet++ to tell a survey's ground from the rest, and test it on an area that it never saw.
 
 python examples/lidar_ground.py survey.laz
+python examples/lidar_ground.py survey.laz --pyg  # PyTorch Geometric's layers, with onepass beneath them
 """
 
 import math
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +42,17 @@ class Network(torch.nn.Module):
         return self.head(self.back(centres, points, wide, torch.cat([near, around], -1)))[..., 0]
 
 
-def train(points: Tensor, ground: Tensor, steps: int) -> Network:
-    network, flat = Network().to(points.device), onepass.PointIndex(points[:, :2].contiguous(), 0)
+def pyg_network() -> torch.nn.Module:
+    from pyg_pointnet import PointNet2
+
+    from onepass.integrations import pyg
+
+    pyg.register()  # all that the model needs of onepass
+    return PointNet2()
+
+
+def train(network: torch.nn.Module, points: Tensor, ground: Tensor, steps: int) -> None:
+    flat = onepass.PointIndex(points[:, :2].contiguous(), 0)
     optimiser = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=steps)
     for step in range(1, steps + 1):
@@ -57,7 +68,7 @@ def train(points: Tensor, ground: Tensor, steps: int) -> Network:
         schedule.step()
         if step % 100 == 0:
             print(f"step {step} of {steps}: loss {loss.item():.3f}", flush=True)
-    return network
+    network.eval()
 
 
 def balanced_accuracy(said: Tensor, ground: Tensor) -> float:
@@ -88,9 +99,12 @@ def draw(xy: np.ndarray, maps: dict[str, Tensor], path: Path) -> None:
 def main() -> None:
     parser = survey.parser(__doc__, "lidar_ground.png")
     parser.add_argument("--steps", type=int, default=600, help="default: 600")
+    parser.add_argument("--pyg", action="store_true", help="train a model made of PyTorch Geometric's layers")
     args = parser.parse_args()
     if args.steps < 10:
         parser.error(f"--steps must be 10 or more, got {args.steps}")
+    if args.pyg and find_spec("torch_geometric") is None:
+        parser.error("--pyg needs torch-geometric, which onepass[examples] has")
     torch.manual_seed(0)
     found, device = survey.read(args.file), "cuda" if torch.cuda.is_available() else "cpu"
     xyz, ground = (
@@ -109,8 +123,8 @@ def main() -> None:
         raise SystemExit(f"{args.file} must have points that are spread out, but most lie on top of 16 others")
     points = ((xyz - xyz.mean(0)) / spacing).float()  # far from the origin, float32 would be too coarse
 
-    start = time.perf_counter()
-    network = train(points[~held], ground[~held], args.steps)
+    network, start = (pyg_network() if args.pyg else Network()).to(device), time.perf_counter()
+    train(network, points[~held], ground[~held], args.steps)
     print(f"trained on {(~held).sum():,} points in {time.perf_counter() - start:.0f} s on {device}")
     with torch.no_grad():
         said = {

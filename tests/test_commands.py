@@ -143,13 +143,16 @@ def test_lidar_example(tmp_path):
 
 
 @pytest.mark.slow
-def test_ground_example_from_a_compressed_survey(tmp_path):
+@pytest.mark.parametrize("options", [(), ("--pyg",)])
+def test_ground_example_from_a_compressed_survey(tmp_path, options):
     """Bushes on a steep slope, where height above the lowest point nearby misleads."""
+    if options:
+        pytest.importorskip("torch_geometric")
     rng, survey = np.random.default_rng(0), laspy.create()
     x, y, bush = *rng.random((2, 4000)) * 64, rng.random(4000) < 0.3
     survey.x, survey.y, survey.z, survey.classification = x, y, 2 * y + bush * 1.5, 2 - bush
     survey.write(tmp_path / "a.laz")
-    code, output = example("lidar_ground.py", tmp_path / "a.laz", "--steps", 100, "--out", tmp_path / "a.png")
+    code, output = example("lidar_ground.py", tmp_path / "a.laz", "--steps", 100, "--out", tmp_path / "a.png", *options)
     network, threshold = map(float, re.findall(r"(?:network|threshold): ([\d.]+)", output))
     assert code == 0 and network > threshold and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "cut.laz").write_bytes((tmp_path / "a.laz").read_bytes()[:-5000])

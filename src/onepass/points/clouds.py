@@ -82,9 +82,10 @@ DENSE = Ragged()
 
 
 def sizes(points: Tensor, bounds: Tensor | None) -> Sizes:
-    if points.dim() == 3:
-        return Sizes(points.shape[0], points.shape[1], points.shape[0] * points.shape[1])
-    rows = points.shape[0]
+    shape = points.shape
+    if len(shape) == 3:
+        return Sizes(shape[0], shape[1], shape[0] * shape[1])
+    rows = shape[0]
     return Sizes(1, rows, rows) if bounds is None else Sizes(bounds.shape[0] - 1, 0, rows)
 
 
@@ -138,31 +139,31 @@ def plain_number(value: _Number | Tensor) -> _Number:
 def coordinates(name: str, value: Tensor) -> Tensor:
     """Checked. Floats of 16 bits become float32, and integers float64."""
     checks.tensor(name, value, COORDINATES)
-    if value.dim() not in (2, 3) or not 1 <= value.shape[-1] <= MAX_AXES:
-        count = name[0].upper()
-        raise checks.ShapeError(
-            f"{name} must have shape (B, {count}, D) or ({count}, D), with D from 1 to {MAX_AXES},"
-            f" got {tuple(value.shape)}"
-        )
-    if math.prod(value.shape[:-1]) > MAX_POINTS:
-        raise checks.ShapeError(f"{name} must hold at most {MAX_POINTS} {name}, got {math.prod(value.shape[:-1])}")
-    if not value.is_floating_point():
+    shape, dtype = value.shape, value.dtype
+    if len(shape) not in (2, 3) or not 1 <= shape[-1] <= MAX_AXES:
+        wanted = "(B, {0}, D) or ({0}, D)".format(name[0].upper())
+        raise checks.ShapeError(f"{name} must have shape {wanted}, with D from 1 to {MAX_AXES}, got {tuple(shape)}")
+    if (rows := value.numel() // shape[-1]) > MAX_POINTS:
+        raise checks.ShapeError(f"{name} must hold at most {MAX_POINTS} {name}, got {rows}")
+    if not dtype.is_floating_point:
         return value.double()
-    if value.dtype.itemsize == 2 and value.shape[-1] <= 3 and not torch.compiler.is_compiling():
-        backends.warn_once(f"onepass got {value.dtype} coordinates, too coarse to tell near points apart", UserWarning)
-    return value.float() if value.dtype.itemsize == 2 else value
+    if dtype.itemsize > 2:
+        return value
+    if shape[-1] <= 3 and not torch.compiler.is_compiling():
+        backends.warn_once(f"onepass got {dtype} coordinates, too coarse to tell near points apart", UserWarning)
+    return value.float()
 
 
 def bounds_of(name: str, points: Tensor, ragged: Ragged) -> Tensor | None:
     """`name` is "point", "query" or that of the argument. Values are checked too where that needs no sync."""
+    if ragged.lengths is None and ragged.offsets is None:
+        return None
     packed, owner = points.dim() == 2, {"point": "points", "query": "queries"}.get(name, name)
     kind, other = ("offsets", "lengths") if packed else ("lengths", "offsets")
     bounds, unused = (ragged.offsets, ragged.lengths) if packed else (ragged.lengths, ragged.offsets)
-    if unused is not None:
+    if unused is not None or bounds is None:
         shape = tuple(points.shape)
         raise checks.ShapeError(f"{name}_{other} does not go with {owner} of shape {shape}: give {name}_{kind}")
-    if bounds is None:
-        return None
     count = None if packed else points.shape[0]
     return checked_bounds(f"{name}_{kind}", bounds, count, points.shape[-2], owner, points)
 
@@ -208,25 +209,32 @@ def _check_values(argument: str, bounds: Tensor, rows: int, packed: bool) -> Non
 
 
 def check_match(points: Tensor, point_bounds: Tensor | None, queries: Tensor, query_bounds: Tensor | None) -> None:
-    checks.tensor("queries", queries, (points.dtype,))
-    if queries.shape[:-2] != points.shape[:-2] or queries.shape[-1] != points.shape[-1]:
+    """For checked coordinates."""
+    if queries.dtype != points.dtype:
+        checks.tensor("queries", queries, (points.dtype,))
+    ours, theirs = points.shape, queries.shape
+    if len(ours) != len(theirs) or ours[-1] != theirs[-1] or (len(ours) == 3 and ours[0] != theirs[0]):
         wanted = ", ".join(map(str, (*points.shape[:-2], "Q", points.shape[-1])))
         raise checks.ShapeError(f"queries must have shape ({wanted}), got {tuple(queries.shape)}")
     checks.same_device("queries", queries, "points", points)
-    ours, theirs = sizes(points, point_bounds).clouds, sizes(queries, query_bounds).clouds
-    if ours != theirs:
-        raise checks.ShapeError(f"query_offsets must describe as many clouds as point_offsets, {ours}, got {theirs}")
+    if len(ours) == 2 and (B := sizes(points, point_bounds).clouds) != (other := sizes(queries, query_bounds).clouds):
+        raise checks.ShapeError(f"query_offsets must describe as many clouds as point_offsets, {B}, got {other}")
 
 
-def check_features(features: Tensor, points: Tensor, dtypes: tuple[torch.dtype, ...] = checks.FLOATS) -> None:
-    checks.tensor("features", features, dtypes)
+def check_features(features: Tensor, points: Tensor) -> None:
+    checks.tensor("features", features)
     if features.shape[:-1] != points.shape[:-1]:
         wanted = ", ".join(map(str, (*points.shape[:-1], "C")))
         raise checks.ShapeError(f"features must have shape ({wanted}), got {tuple(features.shape)}")
     checks.same_device("features", features, "points", points)
-    if features.shape[-1] > MAX_CHANNELS:
-        raise checks.ShapeError(f"features must hold at most {MAX_CHANNELS} channels, got {features.shape[-1]}")
-    if (rows := math.prod(features.shape[:-1])) > MAX_POINTS:
+    check_feature_limits(features)
+
+
+def check_feature_limits(features: Tensor) -> None:
+    *leading, C = features.shape
+    if C > MAX_CHANNELS:
+        raise checks.ShapeError(f"features must hold at most {MAX_CHANNELS} channels, got {C}")
+    if (rows := math.prod(leading)) > MAX_POINTS:
         raise checks.ShapeError(f"features must hold at most {MAX_POINTS} points, got {rows}")
 
 

@@ -9,7 +9,7 @@ from onepass.points import clouds, operators, wide
 from onepass.points.clouds import DENSE, Grid, Ragged, Tree
 from onepass.points.streams import StreamHandoff
 from onepass.runtime import checks, shards
-from onepass.runtime.compat.pytorch import is_plain, transformed, watched
+from onepass.runtime.compat.pytorch import is_plain, transformed, watched, write_count
 from onepass.runtime.gradients import wants_grad
 
 
@@ -46,7 +46,7 @@ class PointIndex:
         self._hand_off(self._copy, self._bounds, *(self._grid or ()), *(self._tree or ()))
 
     def _current_version(self) -> int | None:
-        return None if torch.compiler.is_compiling() or self.points.is_inference() else self.points._version
+        return None if torch.compiler.is_compiling() else write_count(self.points)
 
     def _runs_now(self) -> bool:
         """Whether an operator called now gives real tensors, which may be kept for later calls."""
@@ -60,7 +60,7 @@ class PointIndex:
                 self._handoffs.append(StreamHandoff(self._copy.device, *tensors))
 
     def _wait(self) -> None:
-        if not torch.compiler.is_compiling():
+        if self._handoffs and not torch.compiler.is_compiling():
             for handoff in self._handoffs:
                 handoff.wait()
 
@@ -77,7 +77,7 @@ class PointIndex:
 
     def _kept_tree(self) -> Tree | None:
         tree = self._tree
-        if wide.is_wide(self._copy):
+        if tree is None and wide.is_wide(self._copy):
             return None
         if tree is None and self._runs_now() and operators.point_tree.binder(self._copy.device) is not None:
             tree = Tree(*operators.point_tree(self._copy.detach(), self._bounds))
@@ -114,8 +114,9 @@ class Search(NamedTuple):
     @property
     def constants(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The first arguments of every search operator, hidden from autograd."""
-        queries = None if self.queries is None else self.queries.detach()
-        return self.points.detach(), queries, self.point_bounds, self.query_bounds
+        points, queries = self.points, self.queries
+        queries = queries.detach() if queries is not None and queries.requires_grad else queries
+        return points.detach() if points.requires_grad else points, queries, self.point_bounds, self.query_bounds
 
     def grid(self, radius_sq: float) -> tuple[Tensor | None, Tensor | None, float, float]:
         """The operators' `starts`, `cells`, `radius_sq` and `grid_radius_sq`."""

@@ -28,7 +28,7 @@ def checked_indices(
     checks.tensor("features", features, dtypes)
     if features.dim() not in (2, 3):
         raise checks.ShapeError(f"features must have shape (B, P, C) or (P, C), got {tuple(features.shape)}")
-    clouds.check_features(features, features, dtypes)
+    clouds.check_feature_limits(features)
     checks.tensor(name, indices, clouds.INTEGERS)
     checks.same_device(name, indices, "features", features)
     if flat and indices.dim() != 1:
@@ -36,10 +36,11 @@ def checked_indices(
     if not flat and features.dim() == 3 and (indices.dim() < 2 or indices.shape[0] != features.shape[0]):
         raise checks.ShapeError(f"{name} must have shape ({features.shape[0]}, Q, ...), got {tuple(indices.shape)}")
     if clouds.readable(indices) and indices.numel():
-        (low, high), last = map(int, torch.aminmax(indices)), features.shape[-2] - 1
+        (lowest, highest), last = torch.aminmax(indices), features.shape[-2] - 1
+        low, high = lowest.item(), highest.item()
         if low < least or high > last:
             raise ValueError(f"{name} must be from {least} to {last}, got {low if low < least else high}")
-    return indices.long()
+    return indices if indices.dtype == torch.int64 else indices.long()
 
 
 def _check_rows(count: int) -> None:
@@ -62,8 +63,8 @@ def gather_neighbors(features: Tensor, indices: Tensor) -> Tensor:
 
     `features` may also be integer or boolean labels.
     """
-    checks.tensor("indices", indices, clouds.INTEGERS)
-    _check_rows(indices.numel())  # before their values are read, which would expand them
+    if isinstance(indices, Tensor):
+        _check_rows(indices.numel())  # before their values are read, which would expand them
     indices = checked_indices(features, indices, dtypes=LABELS)
     return (
         operators.gathered(features, indices) if features.is_floating_point() else _gathered_labels(features, indices)
@@ -76,8 +77,8 @@ def pool_neighbors(features: Tensor, indices: Tensor, reduce: str = "max", *, of
     -1 is skipped, and a row with nothing else gives zeros. With `offsets`, the two are what `radius_graph` gives.
     """
     clouds.check_reduction(reduce)
-    checks.tensor("indices", indices, clouds.INTEGERS)
-    _check_rows(math.prod(indices.shape[:-1]))
+    if isinstance(indices, Tensor):
+        _check_rows(math.prod(indices.shape[:-1]))
     indices = checked_indices(features, indices, offsets is not None)
     if offsets is not None:
         checks.tensor("offsets", offsets, clouds.INTEGERS)

@@ -25,7 +25,8 @@ def pool_with_radius_sq(
     of_queries: Ragged = DENSE,
 ) -> Any:
     clouds.check_reduction(reduce)
-    checks.tensor("queries", queries, clouds.COORDINATES)
+    if queries is None:  # which other searches take
+        checks.tensor("queries", queries)
     found = search(points, queries, of_points, of_queries)
     cloud, centres = found.points, found.queries
     clouds.check_features(features, cloud)

@@ -1,6 +1,7 @@
 """Building the cell grid on the CPU, and looking a query up in it. `constants.py` describes the grid."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -15,11 +16,15 @@ from onepass.runtime.cpu.math import bits_of, float_of, inline, like
 from onepass.runtime.cpu.threads import spread
 
 
-def rounded(r2: float, points: Tensor) -> np.floating:
+@lru_cache(maxsize=256)
+def rounded(r2: float, dtype: torch.dtype, inclusive: bool = True) -> np.floating:
+    """The largest squared distance in a ball. Where that is strict, it is the float just below."""
+    kind = np.float64 if dtype == torch.float64 else np.float32
     with np.errstate(over="ignore"):
-        return (np.float64 if points.dtype == torch.float64 else np.float32)(r2)
+        return kind(r2) if inclusive else np.nextafter(kind(r2), kind(-1))
 
 
+@lru_cache(maxsize=256, typed=True)
 def cells_per_unit(r2: np.floating) -> float:
     # A square that underflows passes the test even at radius 0, so the least normal number is within reach too.
     return 1 / (math.sqrt(float(r2) + float(np.finfo(r2.dtype).tiny)) * WIDTH_MARGIN)
@@ -78,7 +83,7 @@ def grid_sort(begin: int, end: int, points: FlatBatch, buckets: Array, starts: A
 
 def _build(batch: Batch, r2: float, grid: Grid) -> None:
     size, points, buckets = batch.size, flat_batch(batch), np.empty(batch.size.rows, np.int32)
-    spread(grid_buckets, size.rows, 16, points, buckets, size.bits, cells_per_unit(rounded(r2, batch.points)))
+    spread(grid_buckets, size.rows, 16, points, buckets, size.bits, cells_per_unit(rounded(r2, batch.points.dtype)))
     spread(grid_sort, size.tables, 32 * size.width, points, buckets, array(grid.starts), array(grid.cells), size.bits)
 
 

@@ -132,10 +132,11 @@ def list_scatter(
 
 
 def pool_lists(args: PoolLists, results: Pooled) -> None:
-    features, indices, offsets, weights, reduce, _ = args
+    features, indices, offsets, weights, reduce, _keep = args
     output, winners, counts = results
-    rows, stride = layout.rows(features, features.shape[-1]) if features.numel() else (features.new_empty(0), 0)
-    sizes = clouds.list_sizes(output, features.shape[-2], indices, stride)
+    *_, P, C = features.shape
+    rows, stride = layout.rows(features, C) if features.numel() else (features.new_empty(0), 0)
+    sizes = clouds.list_sizes(output, P, indices, stride)
     offsets, weights = layout.packed(offsets), layout.packed(weights)
     arrays = array(rows), array(layout.packed(indices)), array(output)
     expect_write(output)

@@ -16,6 +16,10 @@ from onepass.runtime.cpu.compile import Array, array
 from onepass.runtime.cpu.math import bits_of, outline, row
 
 QUEUE = 512  # candidates that are tested before the hits among them are used
+_NO_GRID: dict[torch.dtype, tuple[Array, Array]] = {
+    torch.float32: (np.empty(0, np.int32), np.empty(0, np.float32)),
+    torch.float64: (np.empty(0, np.int32), np.empty(0, np.float64)),
+}
 
 
 class Balls(NamedTuple):
@@ -31,14 +35,12 @@ class Balls(NamedTuple):
 def prepare(batch: Batch, Q: int, args: InBalls) -> tuple[Balls, int]:
     """Also gives about the cost of a query."""
     (points, _, size), starts, cells, r2 = batch, args.starts, args.cells, args.radius_sq
-    if starts is None or cells is None:
-        starts, cells = points.new_empty(0, dtype=torch.int32), points.new_empty((0, 4))
-        if plan.cpu_uses_grid(size.each, Q // size.parts):
-            starts, cells = build(batch, r2)
-    limit = rounded(r2, points)
-    limit = limit if args.inclusive else np.nextafter(limit, -limit.dtype.type(1))
-    balls = Balls(array(starts), array(cells), size.bits, cells_per_unit(rounded(args.grid_radius_sq, points)), limit)
-    return balls, 2000 if len(cells) else 4 * size.each
+    if starts is None and plan.cpu_uses_grid(size.each, Q // size.parts):
+        starts, cells = build(batch, r2)
+    table, records = _NO_GRID[points.dtype] if starts is None else (array(starts), array(cells))
+    limit = rounded(r2, points.dtype, args.inclusive)
+    balls = Balls(table, records, size.bits, cells_per_unit(rounded(args.grid_radius_sq, points.dtype)), limit)
+    return balls, 2000 if len(records) else 4 * size.each
 
 
 @outline

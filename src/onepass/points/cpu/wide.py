@@ -97,8 +97,7 @@ def scanner(
     search: Scan, task: Task, k: int, distances: Tensor | None, indices: Tensor | None, offsets: Tensor | None
 ) -> None:
     columns, count, nothing = search.columns, len(search.queries), search.owners.new_empty(0)
-    limit = rounded(search.radius_sq, columns)
-    limit = limit if search.inclusive else np.nextafter(limit, -limit.dtype.type(1))
+    limit = rounded(search.radius_sq, columns.dtype, search.inclusive)
     inputs = (
         _flat(search.searched, columns),
         array(search.queries),

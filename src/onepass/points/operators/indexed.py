@@ -20,9 +20,9 @@ from onepass.runtime.operator import Operator
 
 def _allocate(args: PoolLists) -> Pooled:
     features, indices, offsets, _, reduce, keep = args
-    batch = features.shape[:-2]
+    *batch, _, C = features.shape
     lists = indices.shape[-2] if offsets is None else (offsets.shape[0] - 1) // max(math.prod(batch), 1)
-    shape = (*batch, lists, features.shape[-1])
+    shape = (*batch, lists, C)
     winners = features.new_empty(shape, dtype=torch.int32) if keep and reduce in EXTREMES else None
     counts = features.new_empty(shape[:-1], dtype=torch.int64) if keep and reduce == "mean" else None
     return Pooled(features.new_empty(shape), winners, counts)
@@ -80,6 +80,7 @@ def pooled(features: Tensor, indices: Tensor, offsets: Tensor | None, weights: T
 
 
 def gathered(features: Tensor, indices: Tensor) -> Tensor:
-    batch = features.shape[:-2]
-    lists = indices.reshape(*batch, math.prod(indices.shape[len(batch) :]), 1)
-    return pooled(features, lists, None, None, "sum").view(*indices.shape, features.shape[-1])
+    (*batch, _, C), shape = features.shape, indices.shape
+    lists = indices.reshape(*batch, math.prod(shape[len(batch) :]), 1)
+    rows = pooled(features, lists, None, None, "sum")
+    return rows if len(shape) == len(batch) + 1 else rows.view(*shape, C)

@@ -137,6 +137,11 @@ def is_plain(tensor: Tensor) -> bool:
     return FAST.has_storage(tensor) and not FAST.is_zero_tensor(tensor)
 
 
+def write_count(tensor: Tensor) -> int | None:
+    """How often PyTorch has seen `tensor` written to; None if it does not count, or no longer tells."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether a transform, or forward-mode differentiation, is following `tensor`. It needs no private name."""
     if not has_storage(tensor) or torch.func.debug_unwrap(tensor, recurse=False) is not tensor:

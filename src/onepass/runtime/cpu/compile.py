@@ -53,6 +53,6 @@ def array(tensor: torch.Tensor | None) -> Any:
     if not flat.is_contiguous():
         span = 1 + sum((size - 1) * stride for size, stride in zip(flat.shape, flat.stride(), strict=True))
         flat = flat.as_strided((span,), (1,))
-    if flat.dtype in _STAND_INS:
-        flat = flat.view(_STAND_INS[flat.dtype])
+    if stand_in := _STAND_INS.get(flat.dtype):
+        flat = flat.view(stand_in)
     return flat.numpy().ravel()

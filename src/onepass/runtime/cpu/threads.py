@@ -126,4 +126,6 @@ def spreading(
 
 def spread(loop: Kernel, count: int, work: int, *args: Any) -> None:
     """Run `loop(begin, end, *args)` over `range(count)` once. An item costs about `work` element operations."""
+    if count * work < 2 * _TASK_WORK and control.current.get() is None:  # one task, which nobody asks about
+        return _compiled(loop, args).serial(0, count, *args)
     _Job(loop, count, work).run(*args)
