@@ -180,6 +180,13 @@ def test_a_warning_where_vllm_would_join_unlike_layers(tmp_path):
         onepass.save_quantized(model, tmp_path, format="compressed-tensors")
 
 
+def test_a_model_with_peft_adapters_is_refused(tmp_path):
+    onepass.quantize_model(model := llama(), FP8, min_features=64)
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="PEFT adapters.*q_proj: merge"):
+        onepass.save_quantized(model, tmp_path, format="compressed-tensors")
+
+
 def test_what_the_format_cannot_say_is_refused_with_what_to_do(tmp_path):
     def made(model, dtype):
         onepass.quantize_model(model, dtype, min_features=64)

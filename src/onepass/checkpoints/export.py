@@ -150,6 +150,8 @@ def save_compressed(model: Any, path: Path) -> None:
     if path.suffix == ".safetensors":
         raise ValueError(f"path must be a folder for compressed-tensors, which needs a config.json too, got {path}")
     modules = modules_of(model)
+    if wrapped := next((name for name, module in modules.items() if hasattr(module, "base_layer")), None):
+        raise ValueError(f"model must have no PEFT adapters for compressed-tensors, got one on {wrapped}: merge them")
     layers = {name: module for name, module in modules.items() if isinstance(module, QuantLinear)}
     if not layers:
         raise ValueError("model must have 8-bit layers for compressed-tensors, got none: call quantize_model first")
