@@ -9,11 +9,13 @@ import math
 import random
 import re
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
 import traceback
 import warnings
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -30,7 +32,7 @@ BITS |= dict.fromkeys(["F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8) | dict.fromkeys("I16 U1
 BITS |= dict.fromkeys("I32 U32 F32".split(), 32) | dict.fromkeys("I64 U64 F64 C64".split(), 64)
 SHAPES = [[], [0], [1], [2], [1, 1], [N], [N, 1], [K, N], [N, K], [1, N, K], [0, 2**40], [2**63, 0], [1] * 70]
 LEAVES = "weight bias codes scale input_scale weight_scale weight_scale_inv weight_zero_point input_zero_point"
-LEAVES += " scale_weight scale_input comfy_quant activation_scale"
+LEAVES += " scale_weight scale_input comfy_quant activation_scale weight_packed weight_shape k_scale"
 NAMES = ["", "a", "b", "c", "norm", "scaled_fp8", "steps", "table"]
 NAMES += [f"{owner}{leaf}" for owner in ("", "a.", "b.", "c.", "norm.") for leaf in LEAVES.split()]
 WORDS = "row tensor stored 1x128 128x128 float16 int float channel group block token fp8 compressed-tensors Linear"
@@ -89,6 +91,20 @@ def formats():
         (by_block, compressed({"strategy": "block", "block_structure": [128, 128]}, {"strategy": "tensor"})),
         (scaled | {"b.weight": fp8, "b.weight_scale": rows}, {}),
     ]
+    summed, checked = {"a.codes": int8, "a.scale": rows}, native(per="row", inputs="row", rotation=None)
+    sums = {key: f"{zlib.crc32(spec['data']):08x}" for key, spec in (rest | summed).items()}
+    checked["onepass"] |= {"version": 2, "checksums": sums}
+    packed = compressed({"strategy": "channel"}, {"strategy": "token", "dynamic": True})
+    packed["config"]["quantization_config"]["format"] = "pack-quantized"
+    shape = tensor("I64", 2) | {"data": struct.pack("<2q", N, K)}
+    modelopt = {"config": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}}}
+    settings = {"version": 1, "codes": "int8", "per": "row", "inputs": "row", "rotation": 4}
+    found += [
+        (summed, checked),
+        ({"a.weight_packed": tensor("I32", N, K // 4), "a.weight_shape": shape, "a.weight_scale": rows}, packed),
+        ({"a.weight": fp8, "a.weight_scale": tensor("U8", 1, 1, 1, 1), "a.k_scale": one}, modelopt),
+        (summed | {"a.rotation": tensor("I64")}, {"settings": settings}),
+    ]
     return [(rest | tensors, documents) for tensors, documents in found]
 
 
@@ -137,7 +153,7 @@ def write(rng, folder, tensors, documents, faults):
     """Spreads `faults` over the tensors, the documents, the headers and the bytes of each."""
     tensors, documents = dict(tensors), copy.deepcopy(documents)
     shards = ["0.safetensors", "1.safetensors"][: rng.choice([1, 1, 2])]
-    prefix = "" if "onepass" in documents or rng.randrange(5) else "model.diffusion_model."
+    prefix = "" if documents.keys() & {"onepass", "settings"} or rng.randrange(5) else "model.diffusion_model."
     parts = ["tensors"] * 3 + [*documents] * 3 + [*shards, rng.choice(shards) + " file"] + ["index"] * (len(shards) > 1)
     hit = rng.choices(parts, k=faults)
 
@@ -153,6 +169,8 @@ def write(rng, folder, tensors, documents, faults):
         (folder / "config.json").write_bytes(text)
     if (text := texts.pop("descriptor", None)) is not None:
         tensors["a.comfy_quant"] = tensor("U8", len(text)) | {"data": text}
+    if (text := texts.pop("settings", None)) is not None:
+        tensors["a.weight"] = tensor("U8", len(text)) | {"data": text}
     for _ in range(hit.count("tensors")):
         damage_tensors(rng, tensors)
     homes = {prefix + key: shards[place % len(shards)] for place, key in enumerate(tensors)}
@@ -198,7 +216,8 @@ def attempt(rng, form, faults):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())), "a tensor was left empty"
     assert model.c.weight is model.b.weight or isinstance(model.c, onepass.nn.QuantLinear), "a tie was lost"
-    assert all(p.dtype.itemsize > 1 and p.is_floating_point() for p in model.parameters()), "a parameter is unusable"
+    floats = [parameter for name, parameter in model.named_parameters() if not name.endswith(".codes")]
+    assert all(p.dtype.itemsize > 1 and p.is_floating_point() for p in floats), "a parameter is unusable"
     assert model.table.shape == (N,) and model.table.is_floating_point(), "a buffer is unusable"
     return "loaded"
 
