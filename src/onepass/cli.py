@@ -30,7 +30,7 @@ _OPS = [
     "scaled_linear" if name == "gemm" else name
     for name in run.OPS
     if name.islower() and name not in ("host", "quantize_model")
-] + ["chamfer_distance", "voxelize"]
+] + ["voxelize"]  # which has no benchmark of its own
 
 
 def _devices() -> list[torch.device]:

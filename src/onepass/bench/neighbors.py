@@ -1,7 +1,7 @@
 """Benchmarks of searching, sampling and reading at indices. Points are uniform in the unit cube, but for "lidar"."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -46,13 +46,13 @@ def _scipy(method: str, points: Tensor, queries: Tensor, *args: Any) -> Timed | 
     return lambda: [getattr(tree(cloud), method)(some, *args, workers=torch.get_num_threads()) for cloud, some in pairs]
 
 
-def _knn(B: int, P: int, k: int, uneven: bool, device: torch.device) -> Race:
-    points = lidar(device) if uneven else torch.rand(B, P, 3, device=device)
+def _knn(B: int, P: int, k: int, uneven: bool, device: torch.device, axes: int = 3) -> Race:
+    points = lidar(device) if uneven else torch.rand(B, P, axes, device=device)
     ours, brute = partial(onepass.knn, points, None, k), B * P * P <= (2**34 if device.type == "cuda" else 2**26)
     true = _distances(points, points).topk(k + 1, largest=False).values[:, 1:]
     peers: dict[str, Any] = {
         "cdist + topk": lambda: bound(_topk if brute else None, points, points, k + 1),
-        "cKDTree": lambda: _scipy("query", points, points, k + 1),
+        "cKDTree": lambda: _scipy("query", points, points, k + 1) if axes == 3 else None,
     }
     return Race(ours, lambda: relative_error([ours()[0][-1, :_CHECKED]], [true]), 1e-6, peers)
 
@@ -61,6 +61,32 @@ def knn(device: torch.device, quick: bool) -> Iterator[Case]:
     shapes = [(*_scale(device)[:2], 16, False), (1, 120_000, 16, True), (32, 1024, 16, False), (1, 10**6, 16, False)]
     for B, P, k, uneven in shapes[: 1 if quick else None if device.type == "cuda" else 2]:
         yield Case("knn", f"{B}x{P}, k {k}{', lidar' * uneven}", partial(_knn, B, P, k, uneven, device))
+    for B, P in [] if quick else [(32, 1024), (1, 100_000 if device.type == "cuda" else 8192)]:
+        yield Case("knn", f"{B}x{P}, k 20, 64 axes", partial(_knn, B, P, 20, False, device, 64), memory=True)
+
+
+def _chamfer_by_cdist(x: Tensor, y: Tensor) -> Tensor:
+    distances = torch.cdist(x, y)
+    return distances.min(2).values.square().mean() + distances.min(1).values.square().mean()
+
+
+def _chamfer(B: int, P: int, device: torch.device) -> Race:
+    x, y = (torch.rand(B, P, 3, device=device) for _ in range(2))
+
+    def both_ways(loss: Callable[[Tensor, Tensor], Tensor], step: int) -> list[Any]:
+        """`step` clouds at a time, so that PyTorch's distances fit in memory."""
+        parts = [[part.detach().requires_grad_() for part in each.split(step)] for each in (x, y)]
+        return [torch.autograd.grad(loss(*pair), pair) for pair in zip(*parts, strict=True)]
+
+    true = _chamfer_by_cdist(x[-1:].double(), y[-1:].double())
+    peers: dict[str, Any] = {"eager": lambda: bound(both_ways, _chamfer_by_cdist, max(1, _CHUNK // P**2))}
+    ours = partial(both_ways, onepass.chamfer_distance, B)
+    return Race(ours, lambda: relative_error([onepass.chamfer_distance(x[-1:], y[-1:])], [true]), 1e-6, peers)
+
+
+def chamfer_distance(device: torch.device, quick: bool) -> Iterator[Case]:
+    B, P = (32, 16384) if device.type == "cuda" and not quick else (2, 2048)
+    yield Case("chamfer_distance, both ways", f"{B}x{P}", partial(_chamfer, B, P, device))
 
 
 def _ball(select: str, device: torch.device) -> Race:

@@ -27,6 +27,7 @@ SECTIONS: dict[str, dict[str, Cases]] = {
         "ball_query": neighbors.ball_query,
         "radius_graph": neighbors.radius_graph,
         "knn": neighbors.knn,
+        "chamfer_distance": neighbors.chamfer_distance,
         "farthest_points": neighbors.farthest_points,
         "voxel_downsample": neighbors.voxel_downsample,
         "interpolate": neighbors.interpolate,
