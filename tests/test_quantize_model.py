@@ -20,7 +20,7 @@ from torch import nn
 
 import onepass
 from onepass.bench import models as benchmarks
-from onepass.models import convert
+from onepass.models import blocks, convert
 from onepass.models.blocks import transformer
 from onepass.nn import QuantLinear, joined
 from onepass.nn.linear import Adapter, weight_of
@@ -682,3 +682,13 @@ def test_a_model_converts_and_runs_without_the_private_tables_of_modules(name, m
     true = exact(model, args)
     onepass.quantize_model(model, INT8, min_features=16)
     assert layers_of(model) and error(output(pickle.loads(pickle.dumps(model)), args), true) < 0.04
+
+
+def test_blocks_that_are_alike_are_checked_once_and_others_on_their_own(monkeypatch):
+    model, args = built("Granite", num_hidden_layers=4, residual_multiplier=1.0)
+    model.model.layers[2].residual_multiplier = 0.5
+    true, checked, verify = exact(model, args), [], blocks.verify
+    monkeypatch.setattr(blocks, "verify", lambda block, plan: checked.append(block) or verify(block, plan))
+    report = onepass.quantize_model(model, FP8, min_features=16)
+    assert checked == [model.model.layers[0], model.model.layers[2]] and len(blocks_of(model)) == 3
+    assert "something other" in report.left["model.layers.2"] and error(output(model, args), true) < 0.2

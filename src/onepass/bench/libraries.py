@@ -80,7 +80,7 @@ def _measured(load: Callable[[], Any]) -> _Load:
 
 
 @app.command()
-def loading(layers: int = 32, dtype: str = "int8", rounds: int = 3) -> None:
+def loading(layers: int = 32, dtype: str = "int8", rounds: int = 2) -> None:
     """Time and peak memory of from_pretrained with OnepassConfig, and its result against quantize_model's."""
     config = import_module("onepass.integrations.transformers").OnepassConfig(dtype)
     with tempfile.TemporaryDirectory() as folder:
@@ -93,14 +93,14 @@ def loading(layers: int = 32, dtype: str = "int8", rounds: int = 3) -> None:
         for name in loads:
             seconds, (_, peak, result) = ", ".join(f"{run[name].seconds:.2f}" for run in runs), runs[-1][name]
             memory = f"; peak {peak / 1e9:.2f} GB, {peak / result:.3f}x the result" * _GPU
-            print(f"{name}: {seconds} s; result {result / 1e9:.2f} GB{memory}")
+            print(f"{name}: {seconds} s; result {result / 1e9:.2f} GB{memory}", flush=True)
         models = {"from_pretrained": loads["OnepassConfig"](), "quantize_model": plain()}
     onepass.quantize_model(models["quantize_model"], dtype)
     with torch.no_grad():
         ids = _tokens()
         calls = {name: partial(model, ids) for name, model in models.items()}
-        print("the same bits:", torch.equal(*(call(logits_to_keep=8).logits for call in calls.values())))
-        times = _milliseconds({name: partial(call, logits_to_keep=1) for name, call in calls.items()}, 7)
+        print("the same bits:", torch.equal(*(call(logits_to_keep=8).logits for call in calls.values())), flush=True)
+        times = _milliseconds({name: partial(call, logits_to_keep=1) for name, call in calls.items()}, 3)
     print("a prompt:", ", ".join(f"{name} {value:.1f} ms" for name, value in times.items()))
 
 

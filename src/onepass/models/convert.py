@@ -55,7 +55,7 @@ def _stacked_experts(model: nn.Module) -> list[str]:
 
 def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
     """Fuse the known blocks around the `QuantLinear` layers that `model` has now, and `accelerate` the rest."""
-    report, skipped = Report(), set()
+    report, skipped, plans = Report(), set(), blocks.Plans()
     for name, module in model.named_modules():
         for child in swap_patches(module):
             report.swapped[dotted(name, child)] = "a matrix product, in its own type"
@@ -66,7 +66,7 @@ def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
         elif any(isinstance(inner, QuantLinear) for inner in module.modules()):
             _without_fast_path(module)
             try:
-                if (plan := blocks.plan_for(module)) is not None:
+                if (plan := plans.of(module)) is not None:
                     blocks.follow(module, plan)
                     report.swapped[name] = plan.title
                     skipped |= {name, *(dotted(name, m.path) for m in plan.members.values() if m.cls)}

@@ -68,9 +68,9 @@ class Recipe:
 
 def _after_activations(model: nn.Module) -> set[int]:
     """The layers whose input a fused block's GEMM can write as codes, and all within them: PEFT wraps a layer."""
-    found = set()
+    found, plans = set(), blocks.Plans()
     for module in model.modules():
         with suppress(Unknown):
-            if (plan := blocks.plan_for(module)) is not None:
+            if (plan := plans.of(module)) is not None:
                 found |= {id(inner) for path in plan.downs for inner in module.get_submodule(path).modules()}
     return found

@@ -18,7 +18,7 @@ from onepass.nn.weight import Codes
 from onepass.quant import Quantized
 from onepass.quant.constants import STRIP, STRIP_PER, scale_shape
 from onepass.quant.quantized import unchecked
-from onepass.runtime.compat.modules import member, members
+from onepass.runtime.compat.modules import is_exporting, member, members
 
 # By the addresses of the parts' codes and then of their scales. An entry holds that memory, so they cannot be reused.
 _WHOLES: dict[tuple[int, ...], Quantized] = {}
@@ -83,7 +83,7 @@ def gemm(
             present.append(bias)
     if torch.compiler.is_compiling():
         # Addresses are known only when the graph runs. An exported program's weights are loaded apart.
-        if torch.compiler.is_exporting() or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers)):
+        if is_exporting() or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers)):
             return None
         bias, codes = torch.cat(present).detach() if present else None, [each.detach() for each in codes]
         result, scale = _operator(a.codes, a.scale, codes, scales, bias, a.rotation, activation, dtype, quantize_to)

@@ -116,10 +116,12 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
+_COMMON = vars(Module()).keys() | {"_compiled_call_impl"}
+
+
 def settings_of(module: Module) -> dict[str, Any]:
     """Its plain attributes: not its members, its hooks, or the call that `compile` binds to it."""
-    common = vars(Module()).keys() | {"_compiled_call_impl"}
-    return {name: value for name, value in vars(module).items() if name not in common}
+    return {name: value for name, value in vars(module).items() if name not in _COMMON}
 
 
 def with_members(module: Module, parameters: Mapping[str, Any], buffers: Mapping[str, Any], cls: type) -> Any:
@@ -155,6 +157,11 @@ def _load_modes() -> Callable[[], AbstractContextManager[Any]]:
 _unchanged: Callable[[], AbstractContextManager[Any]] = nullcontext
 without_dispatch_modes = tested("PyTorch", _load_modes, _unchanged, optional=False)
 is_tracing: Callable[[], bool] = tested("PyTorch", lambda: torch._C._is_tracing, torch.jit.is_tracing)
+
+
+def is_exporting() -> bool:
+    """While compiling. In PyTorch 2.11, Dynamo answers `torch.compiler.is_exporting()` with True in every graph."""
+    return not torch.compiler.is_dynamo_compiling() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def write_count(tensor: Tensor) -> int:
