@@ -27,9 +27,9 @@ MULTIPLY = {
     "sm_86": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
     "sm_89": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
     "sm_90": (r"wgmma.*s8\.s8", r"wgmma.*e4m3\.e4m3"),
-    "sm_100": (r"tcgen05\.mma.*kind::i8|mma\.sync.*s8\.s8", r"tcgen05\.mma.*kind::f8f6f4|mma\.sync.*e4m3\.e4m3"),
+    "sm_100": (r"tcgen05\.mma.*kind::i8|mma\.sync.*s8\.s8", r"tcgen05\.mma.*kind::f8f6f4"),
     "sm_120": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
-    "sm_121": (r"mma\.sync.*s8\.s8", r"mma\.sync.*e4m3\.e4m3"),
+    "sm_121": (r"mma\.sync.*s8\.s8", r"mma\.sync.*f16\.f16"),
     "gfx1030": (r"v_dot4", r"v_dot2"),
     "gfx1100": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_f16"),
     "gfx1151": (r"v_wmma_i32_16x16x16_iu8", r"v_wmma_f32_16x16x16_f16"),
@@ -186,7 +186,7 @@ def _gemms(gpu, built, largest_only):
                     operand(M, K, a_type, a_per), operand(rows, K, w_type, w_per), _empty(rows), **extras
                 )
             wanted = MULTIPLY[gpu.arch][w_type != torch.int8] if problem.a else r"mma|mfma|v_dot2|v_fma"
-            if plan.tile.rows <= 16 and gpu.sm == 90:
+            if plan.tile.rows <= 16 and gpu.sm in (90, 100):  # too few rows for wgmma or tcgen05
                 wanted = "mma"
             for kernel in built[first:]:
                 multiplies = kernel.name in ("gemm_finish", "gemm_matvec") or bool(re.search(wanted, kernel.assembly))

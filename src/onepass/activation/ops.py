@@ -58,6 +58,7 @@ _operator = Operator(
     _allocate,
     SpecifiedGradient(_backward_spec, ActivationArgs, ActivationResults),
     arguments=ActivationArgs,
+    cached=True,
     batches=True,
     sharding=lambda args: shards.Rule(0, [args.input.dim() - (args.codes is not None)] * 2),
 )
@@ -66,6 +67,7 @@ _backward = Operator(
     "onepass.activation",
     _allocate_gradients,
     arguments=BackwardArgs,
+    cached=True,
     is_backward=True,
     batches=True,
 )

@@ -34,6 +34,7 @@ gemm = Operator(
     "onepass.gemm",
     _allocate,
     arguments=GemmArgs,
+    cached=True,
 )
 _low_rank_gemm = Operator(
     "low_rank_linear(Tensor a, Tensor? a_scale, Tensor w, Tensor w_scale, int[2] a_group, int[2] w_group, Tensor? bias,"

@@ -104,6 +104,7 @@ norm = Operator(
     _allocate,
     SpecifiedGradient(_backward_spec, NormArgs, NormResults),
     arguments=NormArgs,
+    cached=True,
     batches=True,
     sharding=_sharding,
 )
@@ -114,6 +115,7 @@ rotated_norm = Operator(
     "onepass.norm",
     _allocate,
     arguments=RotatedNormArgs,
+    cached=True,
 )
 _backward = Operator(
     "norm_backward(Tensor grad, Tensor? total_grad, Tensor total, Tensor? weight, Tensor? bias, Tensor? gate,"
@@ -122,6 +124,7 @@ _backward = Operator(
     "onepass.norm",
     _allocate_gradients,
     arguments=BackwardArgs,
+    cached=True,
     is_backward=True,
     batches=True,
 )

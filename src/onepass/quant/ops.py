@@ -32,6 +32,7 @@ measure_and_encode = Operator(
     "onepass.quant",
     _allocate_measured,
     arguments=QuantizeArgs,
+    cached=True,
 )
 _encode = Operator(
     "encode.v2(Tensor input, Tensor scale, ScalarType dtype, int[2] group, int rotation) -> Tensor",

@@ -16,16 +16,12 @@ CachedCall = Callable[..., Tensors | None]
 Fill = Callable[..., object]  # takes an operator's tensors and then its results, and fills those in
 Presence = tuple[tuple[str, bool], ...]  # the names of some tensors, and whether each is there
 
-# FSDP and offloaders free a storage with `resize_(0)`. The address of a tensor in it is then only its offset, and so is
-# below this, where few real ones are. Reading an address takes a fraction of the time of asking for the storage.
-_LOW_ADDRESS = 2**40
-
 
 class _Guard(NamedTuple):
     """What the source of a guard depends on."""
 
     tensors: Presence
-    on_gpu: bool
+    several_gpus: bool  # of which another could be current
     grad_mode: bool | None  # None if no tensor requires a gradient
 
 
@@ -51,8 +47,8 @@ def _guarded_factory(guard: _Guard, lines: list[str], used: list[str]) -> genera
         *{None: [], True: ["not grad_enabled()"], False: ["grad_enabled()"]}[guard.grad_mode],
         "current_control() != control or dual_level() >= 0 or function_mode()",
         f"not matches({generated.listed(present)})",
-        *(f"{name}.data_ptr() < {_LOW_ADDRESS} and freed({name})" for name in present),
-        *["current_gpu() != gpu"] * guard.on_gpu,
+        *(f"{name}.data_ptr() < {checks.LOW_ADDRESS} and freed({name})" for name in present),
+        *["current_gpu() != gpu"] * guard.several_gpus,
     ]
     nested = " or ".join(f"{name}.is_nested" for name in present)  # which would crash `matches`
     body = [
@@ -69,12 +65,10 @@ def _guard(arguments: Presence, given: Sequence[Tensor], fast: FastPath, any_row
         checks.storage(name, tensor)
     (first, *_), trained = given, any(tensor.requires_grad for tensor in given)
     state = [torch.is_grad_enabled, control.current.get, control.current.get(), fast.dual_level, fast.function_mode]
-    constants = [*state, fast.guard(given, any_rows), _freed, fast.current_gpu, first.get_device()]
-    return _Guard(arguments, first.is_cuda, torch.is_grad_enabled() if trained else None), constants
-
-
-def _freed(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() == 0 < tensor.numel()
+    constants = [*state, fast.guard(given, any_rows), checks.is_freed, fast.current_gpu, first.get_device()]
+    return _Guard(
+        arguments, first.is_cuda and torch.cuda.device_count() > 1, torch.is_grad_enabled() if trained else None
+    ), constants
 
 
 @cache

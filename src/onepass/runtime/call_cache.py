@@ -15,7 +15,7 @@ from onepass.runtime.compat.pytorch import FastPath, is_plain, transformed, watc
 from onepass.runtime.gradients import Gradient, SpecifiedGradient, Tensors, wants_grad
 
 _CAPACITY = 2048  # signatures for each function, of about 4 KB each; past it, each new one replaces the oldest
-RECENT = 8  # calls that are tried in turn for one shape and one set of options, before the whole signature is looked up
+RECENT = 8  # calls that are tried in turn for one size and one set of options, before the whole signature is looked up
 
 _compiling = torch.compiler.is_dynamo_compiling
 
@@ -29,7 +29,8 @@ class Cacheable(Protocol):
 
     @property
     def allocate(self) -> Callable[[Any], Any]: ...
-    def binder(self, device: torch.device) -> Callable[[Any, Any], Fill] | None: ...
+    @property
+    def binder(self) -> Callable[[torch.device], Callable[[Any, Any], Fill] | None]: ...
     def __call__(self, *args: Any) -> Any: ...
 
 
@@ -67,7 +68,7 @@ class CallCache:
         if _compiling():
             return self._operator(*self._validate(*tensors, *options))
         try:
-            recent = self._recent.get(key := (options, tensors[0].shape), ())
+            recent = self._recent.get(key := (options, tensors[0].numel()), ())
         except (AttributeError, TypeError, RuntimeError):  # no dense tensor, or an unhashable option
             return self._operator(*self._validate(*tensors, *options))
         for cached in recent:
@@ -87,7 +88,7 @@ class CallCache:
                 if results := cached(*tensors):
                     return results
             results, (first, *_) = self.call(tensors, options), tensors
-            last = self._recent.get((options, first.shape), ())[:1] if is_plain(first) else ()
+            last = self._recent.get((options, first.numel()), ())[:1] if is_plain(first) else ()
             return results
 
         return call
@@ -99,7 +100,7 @@ class CallCache:
         given = [tensor for tensor in tensors if tensor is not None]
         if fast is None or not (all(map(is_, tensors, args)) and cacheable(self._operator, given, fast)):
             return self._operator(*args)
-        signature = key, *[(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in given]
+        signature = options, *[(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in given]
         cached = self._by_signature.get(signature)
         if cached is None or not (results := cached(*tensors)):
             cached, results = self._bind(args, tensors, given, fast)

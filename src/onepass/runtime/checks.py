@@ -5,10 +5,13 @@ from typing import Any, Protocol
 
 import torch
 
-from onepass.runtime.compat.pytorch import PLAIN_TYPES, has_storage
+from onepass.runtime.compat.pytorch import is_plain
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ANY = 2**62
+# FSDP and offloaders free a storage with `resize_(0)`. The address of a tensor in it is then only its offset, and so is
+# below this, where few real ones are. Reading an address takes a fraction of the time of asking for the storage.
+LOW_ADDRESS = 2**40
 
 
 class ShapeError(ValueError, RuntimeError):
@@ -49,19 +52,17 @@ def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> N
         raise DtypeError(f"{name} must have dtype {_listed(dtypes)}, got {value.dtype}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
-    if type(value) in PLAIN_TYPES and not torch.compiler.is_compiling() and has_storage(value):
+    if not torch.compiler.is_compiling() and is_plain(value):
         storage(name, value)
 
 
 def storage(name: str, value: torch.Tensor) -> None:
-    """The storage must still hold the tensor: FSDP and offloaders free it with `resize_(0)`."""
-    span = value.nbytes
-    if span and not value.is_contiguous():
-        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        span = (last + 1) * value.itemsize
-    needed, held = span + value.storage_offset() * value.itemsize, value.untyped_storage().nbytes()
-    if span and held < needed:
-        raise ShapeError(f"{name} must have a storage of {needed} bytes, got one of {held}: it was freed or shrunk")
+    if value.data_ptr() < LOW_ADDRESS and is_freed(value):
+        raise ShapeError(f"{name} must have a storage of {value.nbytes} bytes, got an empty one: it was freed")
+
+
+def is_freed(value: torch.Tensor) -> bool:
+    return value.untyped_storage().nbytes() == 0 < value.numel()
 
 
 def same_device(name: str, value: _OnDevice, other_name: str, other: _OnDevice) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from onepass.runtime import backends, checks, compat, control, shards, transforms
+from onepass.runtime.call_cache import CallCache
 from onepass.runtime.compat import pytorch
 from onepass.runtime.compat.pytorch import FastPath, is_plain, watched
 from onepass.runtime.device import on_device
@@ -47,7 +48,8 @@ class Operator:
 
     Without `gradient` the results are constants to autograd, unless the operator `is_backward`. With `batches`, it
     meets the terms of `transforms.transformable`; otherwise transforms and second derivatives get the reference.
-    With `sharding`, a function of the arguments, it takes DTensors; its tensors must come first.
+    With `sharding`, a function of the arguments, it takes DTensors; its tensors must come first. One that is
+    `cached` is `Cacheable`, and calls through the dispatcher, as from a compiled graph, are bound once for each layout.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Operator:
         arguments: Any = None,
         is_backward: bool = False,
         batches: bool = False,
+        cached: bool = False,
         sharding: Callable[..., shards.Rule] | None = None,
     ) -> None:
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -72,7 +75,7 @@ class Operator:
         self.tensor_count = len(self._tensor_names)
         if arguments is not None and list(arguments._fields) != [name for _, name in declared]:
             raise TypeError(f"arguments must have the fields of {schema}, got {arguments._fields}")
-        self._record, self._sharding = arguments, sharding
+        self.record, self._sharding = arguments, sharding
         self._by_device: dict[torch.device, Callable[..., Any] | None] = {}
         self._untraceable = "?" in parts["results"]
         self._reference = self._implementation("reference")
@@ -80,7 +83,7 @@ class Operator:
         self._transformable = transforms.transformable(self, fast) if batches and fast else None
 
         full_name = schema.partition("(")[0]
-        _LIBRARY.impl(full_name, self.run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(full_name, _Dispatched(self).call if cached else self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
         if gradient is None:
             _LIBRARY.impl(full_name, torch.library.fallthrough_kernel, "Autograd")
@@ -147,7 +150,7 @@ class Operator:
             self._fill_from_reference(packed, first.device, _each(results))
         else:
             with on_device(first.get_device()):
-                bound = backend(*packed, results) if self._record else backend(*packed, *_each(results))
+                bound = backend(*packed, results) if self.record else backend(*packed, *_each(results))
                 if bound is not None:
                     bound(*tensors, *_each(results))
         return tuple(results) if isinstance(results, tuple) else results
@@ -172,7 +175,7 @@ class Operator:
         return tuple(results) if isinstance(results, tuple) else results
 
     def _packed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return args if self._record is None else (self._record(*args),)
+        return args if self.record is None else (self.record(*args),)
 
     def _fake(self, *args: Any) -> Any:
         results = self.allocate(*self._packed(args))
@@ -216,3 +219,25 @@ class Operator:
             return results
 
         return fast.autograd_function(self.title, forward, lambda ctx, *grads: gradient.differentiate(ctx, *grads))
+
+
+class _Dispatched:
+    """An operator as the dispatcher calls it, beneath autograd."""
+
+    is_backward = False
+    gradient: Gradient | None = None
+
+    def __init__(self, operator: Operator) -> None:
+        self.title, self.allocate, self.binder = operator.title, operator.allocate, operator.binder
+        self._run, self._count, self._cached = (
+            operator.run,
+            operator.tensor_count,
+            CallCache(self, operator.record).call,
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        return self._run(*args)
+
+    def call(self, *args: Any) -> Any:
+        options = tuple([tuple(option) if type(option) is list else option for option in args[self._count :]])
+        return self._cached(args[: self._count], options)

@@ -93,5 +93,6 @@ class DirectLaunch:
         otherwise: Callable[..., object] | None,
     ) -> Callable[..., None]:
         """A function of the tensors. Unless `otherwise` is None, that gets the calls with a misaligned tensor."""
+        plain = tuple([tuple(each) if isinstance(each, tuple) else each for each in trailing])  # C reads records slowly
         source = _source(*self._form, otherwise is not None)
-        return source(*self._constants, self._before + grid, trailing, otherwise, *extents)
+        return source(*self._constants, self._before + grid, plain, otherwise, *extents)
