@@ -1,9 +1,9 @@
 """Giving one module another forward. Its class stays as it is, since other libraries look modules up by theirs."""
 
 import copy
-import inspect
 import weakref
 from collections.abc import Callable
+from functools import cache, wraps
 from types import MethodType
 from typing import Any, Self
 
@@ -36,28 +36,37 @@ class Method:
 
 
 class Forward(Method):
-    """`function(module, args, kwargs)`, or the class's forward where that gives None. It has the latter's signature."""
+    """`function(module, args, kwargs)`, or the class's forward where that gives None.
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    A module holds it as the bound method `forward`. Dynamo guards on the code of a method, but on the identity of any
+    other callable, and would then compile each block of a kind again.
+    """
+
+    @property
+    def forward(self) -> MethodType:
+        return MethodType(_with_signature_of(type(self.module()).forward), self)
+
+
+@cache
+def _with_signature_of(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is not Forward:  # bound to the module itself, as accelerate does for mixed precision
+            return original(self, *args, **kwargs)
         module = self._owner()
         if module is None:
             module = self.module()  # which raises
         result = self.function(module, args, kwargs)
         return type(module).forward(module, *args, **kwargs) if result is None else result
 
-    @property
-    def __wrapped__(self) -> MethodType:
-        module = self.module()
-        return MethodType(type(module).forward, module)
+    forward.__name__ = "forward"  # by which pickles find it again
+    return forward
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__globals__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+def _ours(value: Any) -> Method | None:
+    """What an attribute of a module is, or is a method of."""
+    found = value.__self__ if type(value) is MethodType else value
+    return found if isinstance(found, Method) else None
 
 
 def _slot(module: Module) -> str:
@@ -66,19 +75,19 @@ def _slot(module: Module) -> str:
 
 
 def is_swapped(module: Module) -> bool:
-    return isinstance(vars(module).get(_slot(module)), Forward)
+    return _ours(vars(module).get(_slot(module))) is not None
 
 
 def has_foreign_forward(module: Module) -> bool:
     """Whether another library has replaced its forward with more than a hook of accelerate's."""
     forward = vars(module).get(_slot(module))
-    return not (forward is None or isinstance(forward, Forward) or forward == MethodType(type(module).forward, module))
+    return not (forward is None or _ours(forward) is not None or forward == MethodType(type(module).forward, module))
 
 
 def is_wrapped(module: Module) -> bool:
     """Whether other code runs in the place of its forward, as offloading does."""
     attributes = module.__dict__
-    if "forward" not in attributes or type(attributes["forward"]) is Forward:
+    if "forward" not in attributes or type(getattr(attributes["forward"], "__self__", None)) is Forward:
         return False
     return "_hf_hook" in attributes or has_foreign_forward(module)  # a removed hook leaves the class's method behind
 
@@ -90,7 +99,7 @@ def is_observed(module: Module) -> bool:
 
 def swap(module: Module, function: Callable[..., Any]) -> None:
     """From now on, `function(module, args, kwargs)` takes the module's calls. Pickles name it."""
-    vars(module)[_slot(module)] = Forward(module, function)
+    vars(module)[_slot(module)] = Forward(module, function).forward
     vars(module)[modules.REPLICATE] = Method(module, _replica)
     if not hasattr(module, "__prepare_scriptable__"):
         vars(module)["__prepare_scriptable__"] = Method(module, _scriptable)
@@ -98,14 +107,16 @@ def swap(module: Module, function: Callable[..., Any]) -> None:
 
 def _replica(module: Module) -> Module:
     replica = getattr(type(module), modules.REPLICATE)(module)
-    methods = {name: value for name, value in vars(module).items() if isinstance(value, Method)}
-    vars(replica).update({name: method.rebound(replica) for name, method in methods.items()})
+    for name, value in vars(module).items():
+        if (method := _ours(value)) is not None:
+            rebound = method.rebound(replica)
+            vars(replica)[name] = rebound.forward if isinstance(rebound, Forward) else rebound
     return replica
 
 
 def _scriptable(module: Module) -> Module:
     twin = copy.copy(module)
     for name, value in vars(module).items():
-        if isinstance(value, Method):
+        if _ours(value) is not None:
             del vars(twin)[name]
     return twin
