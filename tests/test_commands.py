@@ -121,7 +121,7 @@ def test_bench_refuses_bad_arguments(args, message):
 def test_bench_says_what_whole_models_need(monkeypatch):
     monkeypatch.setattr(models, "find_spec", lambda name: None)
     code, output = command("bench", "quantize_model")
-    assert code == 2 and "needs onepass[models]" in output
+    assert code == 2 and "need onepass[models]" in output
 
 
 def test_the_version():

@@ -55,6 +55,7 @@ def test_every_kernel_compiles(arch):
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
         "farthest_held", "farthest_pruned", "list_pool", "list_gather", "list_scatter", "rotary",
+        "attention_splits", "attention_combine",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -105,6 +106,7 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 
 def _families():
+    from onepass.attention import decode_attention
     from onepass.points.gpu import balls
     from onepass.rotary import rotary_into
 
@@ -140,6 +142,8 @@ def _families():
         onepass.farthest_points(cloud[:, :count], 2)
     q, angles = _empty(1, 64, 24, 128), _empty(1, 64, 128, dtype=torch.float32)
     rotary_into(q, q, q[0, 0, 0], q[0, 0, 0], angles, angles, 1e-6, True, torch.empty_like(q), torch.empty_like(q))
+    keys = _empty(1, 8, 512, 128)
+    decode_attention(_empty(1, 32, 128), keys, keys, _empty(1, 512, dtype=torch.bool), 0.1)
     balls._order(-1, 1)(near, near.int(), near)
 
 

@@ -8,7 +8,7 @@ from onepass import lora, nn, norm
 from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.checkpoints import load_quantized, save_quantized
 from onepass.gemm import scaled_linear
-from onepass.models import accelerate, quantize_model
+from onepass.models import accelerate, compile, quantize_model
 from onepass.norm import ada_layer_norm, add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from onepass.points import (
     PointIndex,
@@ -41,6 +41,7 @@ __all__ = [
     "ball_pool",
     "ball_query",
     "chamfer_distance",
+    "compile",
     "dequantize",
     "explain",
     "farthest_points",

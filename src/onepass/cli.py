@@ -99,7 +99,9 @@ def bench(
 
     cases = [(name, case) for name in names for case in (gemm.sweep if sweep else run.OPS[name])(device, quick)]
     if not cases:
-        raise typer.BadParameter("quantize_model needs onepass[models] or diffusers", param_hint="OPS")
+        raise typer.BadParameter(
+            "whole models need onepass[models] or diffusers, and models has no --quick", param_hint="OPS"
+        )
     console, results = Console(highlight=False), []
     console.print(", ".join(f"{name} {value}" for name, value in report.machine(device).items()), markup=False)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()

@@ -25,10 +25,10 @@ class Built(NamedTuple):
 _BLOCKS = ("ViTLayer", "FluxTransformerBlock", "FluxSingleTransformerBlock", "LlamaDecoderLayer")
 _CONTEXT = 1024  # tokens that a decoded one attends to
 # Of what the blocks add, against bfloat16. Random weights pass on every rounding; a wrong result is off by 1.
-_TOLERANCES = {torch.float8_e4m3fn: 0.5, torch.int8: 0.2}
+TOLERANCES = {torch.float8_e4m3fn: 0.5, torch.int8: 0.2}
 
 
-def _made(make: Callable[[], nn.Module]) -> nn.Module:
+def in_bfloat16(make: Callable[[], nn.Module]) -> nn.Module:
     """In bfloat16, but for the buffers that a model keeps in float32."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.bfloat16)
@@ -38,7 +38,7 @@ def _made(make: Callable[[], nn.Module]) -> nn.Module:
         torch.set_default_dtype(before)
 
 
-def _randn(*shape: int) -> Tensor:
+def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
@@ -53,7 +53,7 @@ def _vit(full: bool) -> Built:
         image_size=side,
         patch_size=14,
     )
-    pixels = _randn(batch, 3, side, side)
+    pixels = randn(batch, 3, side, side)
 
     def forward(model: Any) -> Tensor:
         """While a CUDA graph is recorded, the model's own forward makes a mask, which takes the slowest attention."""
@@ -62,7 +62,7 @@ def _vit(full: bool) -> Built:
             x = layer(x, None)
         return model.layernorm(x)
 
-    vit: Any = _made(partial(library.ViTModel, config, add_pooling_layer=False))
+    vit: Any = in_bfloat16(partial(library.ViTModel, config, add_pooling_layer=False))
     return Built(vit, lambda model: partial(forward, model), lambda: vit.layernorm(vit.embeddings(pixels)))
 
 
@@ -70,8 +70,8 @@ def _flux(full: bool) -> Built:
     library = importlib.import_module("diffusers.models.transformers.transformer_flux")
     heads, count, image, text = (24, 2, 4096, 512) if full else (2, 1, 16, 8)
     kinds = [library.FluxTransformerBlock] * count + [library.FluxSingleTransformerBlock] * count
-    blocks = _made(lambda: nn.ModuleList(kind(heads * 128, heads, 128) for kind in kinds))
-    tokens, time = (_randn(1, text, heads * 128), _randn(1, image, heads * 128)), _randn(1, heads * 128)
+    blocks = in_bfloat16(lambda: nn.ModuleList(kind(heads * 128, heads, 128) for kind in kinds))
+    tokens, time = (randn(1, text, heads * 128), randn(1, image, heads * 128)), randn(1, heads * 128)
     angles = (torch.rand(text + image, 64) * 2 * torch.pi).repeat_interleave(2, 1)
     positions = angles.cos(), angles.sin()
 
@@ -96,7 +96,7 @@ def _llama_model(full: bool) -> Any:
         vocab_size=16,
         max_position_embeddings=8192,
     )
-    return _made(partial(library.LlamaModel, config))
+    return in_bfloat16(partial(library.LlamaModel, config))
 
 
 def _layers(model: Any, x: Tensor, positions: Tensor, options: list[dict[str, Any]]) -> Tensor:
@@ -109,7 +109,7 @@ def _layers(model: Any, x: Tensor, positions: Tensor, options: list[dict[str, An
 
 def _llama(full: bool) -> Built:
     model, tokens = _llama_model(full), 4096 if full else 16
-    x, positions = _randn(1, tokens, model.config.hidden_size), torch.arange(tokens)[None]
+    x, positions = randn(1, tokens, model.config.hidden_size), torch.arange(tokens)[None]
     options: list[dict[str, Any]] = [{}] * len(model.layers)
     return Built(model, lambda model: partial(_layers, model, x, positions, options), partial(model.norm, x))
 
@@ -118,7 +118,7 @@ class _FilledCache:
     """One layer's static cache, whose last place each call overwrites. transformers' own would overflow."""
 
     def __init__(self, heads: int, context: int) -> None:
-        self.keys, self.values = _randn(1, heads, context, 128), _randn(1, heads, context, 128)
+        self.keys, self.values = randn(1, heads, context, 128), randn(1, heads, context, 128)
         self.place = torch.tensor([context - 1])
 
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -129,7 +129,7 @@ def decode(full: bool) -> Built:
     model, context = _llama_model(full), _CONTEXT if full else 16
     name = "cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values"
     caches = [{name: _FilledCache(model.config.num_key_value_heads, context)} for _ in model.layers]
-    x, position = _randn(1, 1, model.config.hidden_size), torch.tensor([[context - 1]])
+    x, position = randn(1, 1, model.config.hidden_size), torch.tensor([[context - 1]])
     return Built(model, lambda model: partial(_layers, model, x, position, caches), partial(model.norm, x))
 
 
@@ -139,6 +139,16 @@ def _compiled(model: nn.Module) -> nn.Module:
         if type(module).__name__ in _BLOCKS:
             module.compile(dynamic=False, fullgraph=True)
     return model
+
+
+def with_torchao(model: nn.Module, device: torch.device) -> nn.Module | None:
+    """A copy with dynamic FP8 by rows, if torchao is installed."""
+    if (library := installed("torchao.quantization", device)) is None:
+        return None
+    # Its settings for Inductor are global, and would change the other candidates.
+    config = library.Float8DynamicActivationFloat8WeightConfig(granularity=library.PerRow(), set_inductor_config=False)
+    library.quantize_(twin := deepcopy(model), config)
+    return twin
 
 
 def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.device, compiling: bool) -> Race:
@@ -152,14 +162,8 @@ def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.devic
         return torch._dynamo.config.patch(recompile_limit=64)(torch.no_grad()(ready(model)))
 
     def torchao() -> Timed | None:
-        if (library := installed("torchao.quantization", device)) is None:
-            return None
-        # Its settings for Inductor are global, and would change the other candidates.
-        config = library.Float8DynamicActivationFloat8WeightConfig(
-            granularity=library.PerRow(), set_inductor_config=False
-        )
-        library.quantize_(twin := deepcopy(model), config)
-        return timed(_compiled(twin))
+        twin = with_torchao(model, device)
+        return None if twin is None else timed(_compiled(twin))
 
     peers: dict[str, Callable[[], Timed | None]] = {"bf16": lambda: timed(model)}
     if compiling:
@@ -173,7 +177,7 @@ def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.devic
         base = bypassed().double()
         return relative_error([timed(ours)() - base], [timed(model)() - base])
 
-    return Race(timed(ours), error, _TOLERANCES[dtype], peers)
+    return Race(timed(ours), error, TOLERANCES[dtype], peers)
 
 
 _MODELS = [
@@ -188,7 +192,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     """A quick run, like one on a CPU, compiles nothing."""
     gpu = device.type == "cuda"
     for title, library, build in _MODELS:
-        for dtype in _TOLERANCES if find_spec(library) else ():
+        for dtype in TOLERANCES if find_spec(library) else ():
             shape = f"{title if gpu else 'a tiny ' + build.__name__.lstrip('_')}, {name_of(dtype)}"
             compiling = gpu and not quick and not format_of(dtype).integer
             yield Case("quantize_model", shape, partial(race, build, dtype, device, compiling))

@@ -8,7 +8,19 @@ from functools import cache, partial
 import torch
 import torch._functorch.config
 
-from onepass.bench import activations, conversions, gemm, host, layers, models, neighbors, norms, points, timing
+from onepass.bench import (
+    activations,
+    conversions,
+    entry_points,
+    gemm,
+    host,
+    layers,
+    models,
+    neighbors,
+    norms,
+    points,
+    timing,
+)
 from onepass.bench.case import Case, Timed
 
 Cases = Callable[[torch.device, bool], Iterator[Case]]
@@ -21,6 +33,7 @@ SECTIONS: dict[str, dict[str, Cases]] = {
     "Conversions": {"quantize": conversions.quantize, "dequantize": conversions.dequantize},
     "GEMM": {"gemm": gemm.cases},
     "8-bit layers": {"QuantLinear": layers.linear, "QuantMLP": layers.mlp},
+    "Models, as users call them": {"models": entry_points.cases},
     "Whole models": {"quantize_model": models.cases},
     "Ball pooling": {"ball_pool": points.cases},
     "Other point ops": {

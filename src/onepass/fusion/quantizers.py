@@ -1,0 +1,74 @@
+"""The rules that quantise an input once for all its GEMMs, and in the epilogue of the GEMM that makes it."""
+
+import operator
+from typing import Any
+
+from torch import fx
+from torch.fx import Node
+
+from onepass.fusion import nodes
+from onepass.gemm.arguments import GemmArgs
+from onepass.quant.arguments import QuantizeArgs
+from onepass.quant.constants import ROW, STRIP
+
+
+def arguments(quantizer: Node) -> QuantizeArgs:
+    given: Any = quantizer.args
+    return QuantizeArgs(*given)
+
+
+def _readers(quantizer: Node) -> set[Node]:
+    return {reader for result in quantizer.users for reader in result.users}
+
+
+def replace(quantizer: Node, codes: Node, scale: Node) -> None:
+    for index, new in enumerate((codes, scale)):
+        for result in nodes.results(quantizer, index):
+            result.replace_all_uses_with(new)
+
+
+def share(graph: fx.Graph) -> int:
+    first: dict[tuple[Any, ...], Node] = {}
+    count = 0
+    for quantizer in nodes.with_target(graph, nodes.QUANTIZE):
+        if any(reader.op == "output" for reader in _readers(quantizer)):  # results must not come to share memory
+            continue
+        input, dtype, group, rotation = arguments(quantizer)
+        earlier = first.setdefault((nodes.narrowest(input), dtype, tuple(group), rotation), quantizer)
+        if earlier is not quantizer:
+            quantizer.replace_all_uses_with(earlier)
+            count += 1
+    return count
+
+
+def _takes_as_input(reader: Node, quantizer: Node) -> bool:
+    if not nodes.calls(reader, nodes.GEMM):
+        return False
+    given: Any = reader.args
+    args, mine = GemmArgs(*given), [each for each in reader.all_input_nodes if each in quantizer.users]
+    return mine == [args.a, args.a_scale] and args.dtype.is_floating_point
+
+
+def _into_epilogue(quantizer: Node) -> bool:
+    input, dtype, group, rotation = arguments(quantizer)
+    y: Any = input
+    while (source := nodes.cast_source(y)) is not None:
+        y = source
+    if tuple(group) != ROW or rotation != 1 or y.target is not operator.getitem:
+        return False
+    (gemm, _), readers = y.args, _readers(quantizer)
+    if not nodes.calls(gemm, nodes.GEMM) or nodes.only_user(nodes.casts_after(y)[-1]) is not quantizer:
+        return False
+    args = GemmArgs(*gemm.args)
+    if args.activation is None or len(gemm.users) > 1 or not all(_takes_as_input(each, quantizer) for each in readers):
+        return False
+    fused = nodes.add_call(quantizer, nodes.GEMM, *args._replace(dtype=dtype))
+    replace(quantizer, nodes.add_result(quantizer, fused, 0), nodes.add_result(quantizer, fused, 1))
+    for reader in readers:
+        reader.update_arg(GemmArgs._fields.index("a_group"), list(STRIP))
+    return True
+
+
+def into_epilogues(graph: fx.Graph) -> int:
+    """An epilogue sees only a block of each row, so scales by row become finer ones. It cannot rotate."""
+    return sum(_into_epilogue(quantizer) for quantizer in nodes.with_target(graph, nodes.QUANTIZE))
