@@ -148,6 +148,11 @@ def test_what_cannot_be_captured_runs_as_before_and_says_why(replays):
     with pytest.warns(onepass.FallbackWarning, match="model.norm has hooks"):
         assert torch.equal(*both(models, given)) and len(calls) == 14
     hook.remove()
+    assert torch.equal(*both(models, given)) and replays
+    replays.clear()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        with pytest.warns(onepass.FallbackWarning, match="global hooks"):
+            assert torch.equal(*both(models, given))
     for model in models:
         model.model.layers[0].mlp.act_fn = Waiting().eval()
     with pytest.warns(onepass.FallbackWarning, match="waits for the GPU"):

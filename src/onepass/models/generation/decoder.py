@@ -14,6 +14,7 @@ from onepass.models.generation.graphs import Uncapturable
 from onepass.models.generation.step import Call, Step, one_token
 from onepass.nn.linear import QuantLinear
 from onepass.runtime import backends, control
+from onepass.runtime.compat import modules
 
 _MOST_STEPS = 8
 _KEPT_BYTES = 1 << 30  # of keys and values, in steps that are not in use
@@ -74,6 +75,8 @@ class Decoder:
             raise Uncapturable(self._refusal)
         if torch.is_autocast_enabled(model.device.type):
             raise Uncapturable("autocast is on")
+        if modules.has_global_forward_hooks():
+            raise Uncapturable("there are global hooks on modules")
 
     def _capture(self, model: Any, call: Call, kwargs: dict[str, Any]) -> Any:
         """Make the call by the model's own forward, and keep a step for the next, if it agrees."""

@@ -23,8 +23,6 @@ def can_capture(device: torch.device) -> bool:
 
 def check_model(model: nn.Module) -> None:
     """A replay runs no Python, so nothing may be waiting to see or to serve the calls of the model's parts."""
-    if modules.has_global_forward_hooks():
-        raise Uncapturable("there are global hooks on modules")
     for name, module in model.named_modules():
         hooks = modules.only_output_hooks(module)
         # Once asked for any inner result, transformers leaves hooks for good. They do nothing until it is asked again.
