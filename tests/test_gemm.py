@@ -1,4 +1,5 @@
 import itertools
+import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from conftest import Place
 from oracles import CODES, same_bits, values_of, wide
+from processes import python
 
 import onepass
 from onepass import Quantized, quantize, scaled_linear
@@ -224,3 +226,22 @@ def test_a_thread_whose_first_gpu_work_is_a_product():
     scaled_linear(a, a)  # leaves a block in the allocator's cache, so that the thread makes no call of its own to CUDA
     with ThreadPoolExecutor(1) as pool:
         assert same_bits(pool.submit(scaled_linear, a, a).result(), expected)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are instruction sets of x86")
+@pytest.mark.parametrize("features", [None, "+avx2,+avx,+fma,+f16c", "+sse2"])
+def test_the_cpus_integer_gemm_is_exact_at_the_ends_of_the_range(features):
+    """With the CPU's own instructions, and with older ones. An instruction that saturates would fail this."""
+    code = """
+import torch, onepass
+torch.manual_seed(0)
+for M, N, K in (4, 1, 1), (5, 3, 63), (7, 131, 1100), (130, 257, 192):
+    for pool in [-128], [127], [-128, 127], range(-128, 128):
+        a, w = (torch.tensor(pool, dtype=torch.int8)[torch.randint(len(pool), (rows, K))] for rows in (M, N))
+        operands = [onepass.Quantized(x, torch.ones(()), "tensor") for x in (a, w)]
+        got = onepass.scaled_linear(*operands, out_dtype=torch.int32)
+        assert torch.equal(got.long(), a.long() @ w.long().T), (M, N, K, pool)
+print(onepass.explain(onepass.scaled_linear, *operands).calls[0].kernels[0].name)
+"""
+    older = {} if features is None else {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    assert python(code, **older) == ["gemm_integers"]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from onepass.gemm.arguments import GemmArgs, GemmResults
-from onepass.gemm.cpu import few_rows, panels
-from onepass.gemm.cpu.problem import Problem, epilogue_of, operand_of
+from onepass.gemm.cpu import few_rows, integers, panels
+from onepass.gemm.cpu.problem import INTEGER_CODES, Problem, epilogue_of, operand_of
 from onepass.gemm.operands import Strides, in_rows, low_rank_as_residual, strides_in_place
 from onepass.quant.constants import Group
 from onepass.runtime.cpu.pages import expect_writes
@@ -20,6 +20,8 @@ def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callabl
     w = operand_of(args.w, strides.w, scaled, Group(*args.w_group))
     M, step = results.out.shape[:-1].numel(), a.group.cols or w.group.cols or panels.PANEL
     problem = Problem(M, step, a, w, epilogue_of(args, results.out, strides))
+    if a.kind == INTEGER_CODES and M >= integers.ROWS:
+        return expect_writes(integers.bind(args, results, problem), results)
     fill = few_rows.bind(args, results, problem) if M <= few_rows.MOST_ROWS else panels.bind(problem)
     return expect_writes(fill, results)
 

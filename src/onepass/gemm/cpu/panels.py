@@ -1,6 +1,6 @@
 """A GEMM of many rows: Numba decodes panels and finishes them, and PyTorch's float32 GEMM multiplies.
 
-Codes are exact in float32, and so is a sum of up to 1024 INT8 products. Panels keep the extra memory bounded.
+It serves FP8 and 16-bit inputs, whose values are exact in float32. Panels keep the extra memory bounded.
 """
 
 from collections.abc import Callable
