@@ -39,6 +39,7 @@ def test_info_lists_every_op_with_its_backend():
     for name in {name for name in onepass.__all__ if name.islower()} - {
         "accelerate",
         "backend",
+        "compile",
         "explain",
         "nn",
         "norm",

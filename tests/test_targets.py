@@ -55,7 +55,7 @@ def test_every_kernel_compiles(arch):
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
         "farthest_held", "farthest_pruned", "list_pool", "list_gather", "list_scatter", "rotary",
-        "attention_splits", "attention_combine",
+        "attention_splits", "attention_combine", "wide_search", "wide_farthest",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:

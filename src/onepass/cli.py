@@ -29,7 +29,7 @@ app = typer.Typer(help=onepass.__doc__.splitlines()[0], no_args_is_help=True, ad
 _OPS = [
     "scaled_linear" if name == "gemm" else name
     for name in run.OPS
-    if name.islower() and name not in ("host", "quantize_model")
+    if name.islower() and name not in ("host", "models", "quantize_model")
 ] + ["voxelize"]  # which has no benchmark of its own
 
 
