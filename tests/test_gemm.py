@@ -229,7 +229,14 @@ def test_a_thread_whose_first_gpu_work_is_a_product():
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are instruction sets of x86")
-@pytest.mark.parametrize("features", [None, "+avx2,+avx,+fma,+f16c", "+sse2"])
+@pytest.mark.parametrize(
+    "features",
+    [
+        None,
+        pytest.param("+avx2,+avx,+fma,+f16c", marks=pytest.mark.targets),
+        pytest.param("+sse2", marks=pytest.mark.targets),
+    ],
+)
 def test_the_cpus_integer_gemm_is_exact_at_the_ends_of_the_range(features):
     """With the CPU's own instructions, and with older ones. An instruction that saturates would fail this."""
     code = """

@@ -42,6 +42,7 @@ def test_a_changed_name_of_pytorchs_gives_right_results_and_one_warning(change):
     assert python(CALLS.format(change=change), ONEPASS_FAST_PATH="1") == ["1"]
 
 
+@pytest.mark.targets  # on this path, Numba compiles every kernel again
 def test_the_plain_path_can_be_asked_for_and_then_reads_no_optional_name():
     assert python(CALLS.format(change="del torch._C._dynamo.guards.TensorGuards"), ONEPASS_FAST_PATH="0") == ["0"]
 

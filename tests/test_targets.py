@@ -85,6 +85,7 @@ def test_the_hopper_kernel_builds_with_each_main_loop():
     assert sum(kernel["name"] == "gemm_hopper" and kernel["multiplies"] for kernel in built) == 5
 
 
+@pytest.mark.targets
 def test_a_low_rank_term_is_added_in_the_kernel_without_spills():
     assert [(kernel["name"], kernel["spilled"]) for kernel in build("low-rank", "sm_90")] == [("gemm_hopper", 0)]
 
