@@ -82,8 +82,9 @@ def attention_combine(
 @prepared
 def _launches(index: int, B: int, heads: int, key_heads: int, L: int, D: int, scale: float) -> tuple[Launch, Launch]:
     width, group = max(16, layout.next_power_of_2(D)), heads // key_heads
-    block = 64 if width <= 128 else 32
-    wanted = min(_MOST_SPLITS, layout.cdiv(2 * device.facts(index).units, B * key_heads))
+    gpu = device.facts(index)
+    block = 64 if width <= 128 and not gpu.amd else 32  # as the registers allow
+    wanted = min(_MOST_SPLITS, layout.cdiv(2 * gpu.units, B * key_heads))
     split_keys = layout.cdiv(L, wanted * block) * block
     splits, reason = layout.cdiv(L, split_keys), "the keys are split, for two programs on each multiprocessor"
     first = Launch(

@@ -109,6 +109,9 @@ class Operator:
 
     def _call_plainly(self, args: tuple[Any, ...], tensors: list[Tensor]) -> Any:
         compat.report_failures()
+        first, *_ = tensors
+        if first.is_meta:  # the dispatcher runs no backend for these, and so would not refuse a forced one
+            self.binder(first.device)
         if any(map(pytorch.is_wrapped, tensors)):
             return self._compose(args, "it was called under a transform, on the plain path")
         if self.is_backward and wants_grad(*tensors):
