@@ -97,6 +97,14 @@ def is_observed(module: Module) -> bool:
     return modules.has_forward_hooks(module) or ("forward" in module.__dict__ and is_wrapped(module))
 
 
+def is_observed_beyond_its_output(module: Module) -> bool:
+    """As `is_observed`, less the hooks that transformers leaves for good once it is asked for any inner result."""
+    hooks = modules.only_output_hooks(module)
+    if hooks is None or is_wrapped(module):
+        return True
+    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+
+
 def swap(module: Module, function: Callable[..., Any]) -> None:
     """From now on, `function(module, args, kwargs)` takes the module's calls. Pickles name it."""
     vars(module)[_slot(module)] = Forward(module, function).forward

@@ -7,11 +7,11 @@ from torch import Tensor, UntypedStorage
 
 from onepass.gemm import scaled_linear
 from onepass.quant import Quantized, dequantize, quantize
-from onepass.runtime.compat.modules import write_count
+from onepass.runtime.compat.pytorch import write_count
 
 
 class _Copy(NamedTuple):
-    source: tuple[int, ...]  # the addresses of the codes and scales that it was made from, and their writes
+    source: tuple[int | None, ...]  # the addresses of the codes and scales that it was made from, and their writes
     weight: Quantized
 
 

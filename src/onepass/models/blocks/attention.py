@@ -17,7 +17,7 @@ from onepass.models.blocks.plan import Plan
 from onepass.models.blocks.rotary import with_rotary
 from onepass.nn import fused
 from onepass.nn.linear import Input
-from onepass.nn.swapping import is_wrapped
+from onepass.nn.swapping import is_observed_beyond_its_output
 from onepass.runtime.compat import modules
 
 _CROSSING = ("encoder_hidden_states", "encoder_attention_mask")
@@ -107,11 +107,7 @@ class Attending(Plan):
 
     def projections(self, attention: Any) -> Sequence[Any]:
         """The layers that can share one quantised input, if any."""
-        hooks = modules.only_output_hooks(attention)
-        if type(attention) is not self.attention or hooks is None or is_wrapped(attention):
-            return ()
-        # Once asked for any inner result, transformers leaves hooks for good. They read nothing but the output.
-        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
+        if type(attention) is not self.attention or is_observed_beyond_its_output(attention):
             return ()
         layers = [modules.children(attention).get(name) for name in self.readers]
         return layers if fused.share_input(layers) else ()

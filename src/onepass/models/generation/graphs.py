@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass.nn import swapping
-from onepass.runtime.compat import compiler, modules
+from onepass.runtime.compat import compiler, pytorch
 
 _VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 
@@ -24,10 +24,7 @@ def can_capture(device: torch.device) -> bool:
 def check_model(model: nn.Module) -> None:
     """A replay runs no Python, so nothing may be waiting to see or to serve the calls of the model's parts."""
     for name, module in model.named_modules():
-        hooks = modules.only_output_hooks(module)
-        # Once asked for any inner result, transformers leaves hooks for good. They do nothing until it is asked again.
-        hooked = hooks is None or any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
-        if name and (hooked or swapping.is_wrapped(module)):
+        if name and swapping.is_observed_beyond_its_output(module):
             raise Uncapturable(f"{name} has hooks, as for offloading")
         if module.training:
             raise Uncapturable("the model is in training mode")
@@ -39,7 +36,7 @@ def _state(value: Any, seen: dict[int, None]) -> Any:
     if type(value) in _VALUES:
         return value
     if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.dtype, modules.write_count(value)
+        return value.data_ptr(), value.shape, value.dtype, pytorch.write_count(value)
     if isinstance(value, Mapping):
         return [(key, _state(each, seen)) for key, each in value.items()]
     if isinstance(value, (list, tuple, set)):

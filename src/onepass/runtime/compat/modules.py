@@ -164,11 +164,6 @@ def is_exporting() -> bool:
     return not torch.compiler.is_dynamo_compiling() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
-def write_count(tensor: Tensor) -> int:
-    """It grows with each write in place, but for those through `.data` or in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def tensor_without_storage(cls: type, like: Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass whose `__torch_dispatch__` supplies its values."""
     make: Any = Tensor._make_wrapper_subclass
