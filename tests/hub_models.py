@@ -23,7 +23,8 @@ def language_model(name="Llama", kind="ForCausalLM", **options):
     library = pytest.importorskip("transformers")
     sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, vocab_size=50)
     sizes |= dict(num_key_value_heads=2, pad_token_id=0, bos_token_id=None, eos_token_id=None)
-    return varied(getattr(library, name + kind)(getattr(library, name + "Config")(**sizes | options)))
+    model = getattr(library, name + kind)
+    return varied(model(model.config_class(**sizes | options)))
 
 
 def word_tokenizer():

@@ -62,10 +62,11 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     results = json.loads((tmp_path / "times.json").read_text())["results"]
     peers = dict.fromkeys(["QuantLinear", "QuantMLP", "quantize_model"], "bf16")
     peers |= {"ball_query": "cdist + topk", "radius_graph": "cKDTree", "knn": "cKDTree", "SetAbstraction": "grouped"}
+    peers |= {"chamfer_distance": "cdist"}
     if GPU:  # SciPy runs only beside the CPU's kernels, which leaves radius_graph without a peer
         peers |= {"knn": "cdist + topk", "radius_graph": "onepass"}
-    for name in [*(set(run.OPS) - {"gemm"}), "scaled_linear"]:
-        result = next(result for result in results if result["work"].startswith(name))
+    for name in set(run.OPS) - {"models"}:  # which has nothing quick
+        result = next(result for result in results if result["op"] == name)
         assert result["error"] <= result["tolerance"] and {"onepass", peers.get(name, "eager")} <= set(
             result["microseconds"]
         )
@@ -192,7 +193,7 @@ def given(page, tmp_path, monkeypatch):
         assert page.name == "lora.md" or command("quantize", "plain", "gpt2-int8")[0] == 0
         onepass.lora.add(other := copy.deepcopy(model), "q_proj")
         onepass.lora.save(other, "my-adapter")
-    if page.name in ("README.md", "quantize.md"):  # a folder with a model's name stands in for it
+    if page.name in ("README.md", "quantize.md", "compile.md"):  # a folder with a model's name stands in for it
         for each in hub_models.language_model(hidden_size=256, intermediate_size=256), hub_models.word_tokenizer():
             each.save_pretrained("HuggingFaceTB/SmolLM2-135M")
         hub_models.image_pipeline().save_pretrained("my-pipeline")

@@ -6,9 +6,11 @@ function uncompiled, in float32.
 
 import copy
 import importlib.metadata
+import inspect
 import math
 from collections import Counter
 
+import hub_models
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,10 +21,12 @@ from torch._inductor.decomposition import select_decomp_table
 
 import onepass
 from onepass import fusion
-from onepass.nn import QuantLinear
+from onepass.fusion import rotary
+from onepass.nn import QuantLinear, joined
+from onepass.runtime.compat import compiler
 
 DEVICE = "cuda" if GPU else "cpu"
-SHARED, EPILOGUE, CODES, NORM, COMPLEX = fusion._RULES
+SHARED, BY_OUTPUTS, EPILOGUE, BY_INPUTS, CODES, NORM, JOINED, COMPLEX, ROTARY = fusion._RULES
 N = 64
 
 
@@ -71,7 +75,27 @@ CASES = {
     "layer norm": (lambda x, t: t.a(F.layer_norm(x, (N,), t.w, t.b, 0.1)), {NORM: 1}),
     "modulated": (lambda x, t: t.a(F.layer_norm(x, (N,)) * (1 + t.s) + t.s * 2), {NORM: 1}),
     "weighted, then modulated": (lambda x, t: t.a(F.layer_norm(x, (N,), t.w, t.b) * (1 + t.s) + t.s), {NORM: 1}),
-    "rms, shared": (lambda x, t: (lambda y: torch.cat([t.a(y), t.wide(y)], -1))(t.w * rms(x)), {NORM: 1, SHARED: 1}),
+    "rms, shared": (
+        lambda x, t: (lambda y: torch.cat([t.a(y), t.wide(y)], -1))(t.w * rms(x)),
+        {NORM: 1, SHARED: 1, JOINED: 1},
+    ),
+    "a sum before a norm": (lambda x, t: (lambda y: t.a(rms(y)).sin() * y)(x + t.y), {NORM: 1}),
+    "a sum that is used before its norm": (lambda x, t: (lambda y: y.cos() * t.a(rms(y)).sin())(x + t.y), {NORM: 1}),
+    "gate, then up": (lambda x, t: F.silu(t.a(x)) * t.other(x), {SHARED: 1, EPILOGUE: 1, JOINED: 1}),
+    "up, then gate": (
+        lambda x, t: t.fp8(t.other(x) * F.gelu(t.a(x), approximate="tanh")),
+        {SHARED: 1, EPILOGUE: 2, JOINED: 1},
+    ),
+    "gated codes": (lambda x, t: t.fp8(F.silu(t.a(x)) * t.other(x)), {SHARED: 1, EPILOGUE: 1, CODES: 1, JOINED: 1}),
+    "a gate with no gated form": (lambda x, t: F.gelu(t.a(x)) * t.other(x), {SHARED: 1, EPILOGUE: 1}),
+    "one layer twice": (lambda x, t: torch.cat([t.a(x), t.a(x)]), {SHARED: 1}),
+    "layers with and without a bias": (lambda x, t: torch.cat([t.a(x), t.unbiased(x)]), {SHARED: 1}),
+    "halves by slices": (lambda x, t: (lambda y: F.silu(y[..., :N]) * y[..., N:])(t.wide(x)), {EPILOGUE: 1}),
+    "slices that overlap": (lambda x, t: (lambda y: F.silu(y[..., :N]) * y[..., 1:-63])(t.wide(x)), {}),
+    "a part with an activation": (
+        lambda x, t: (lambda y, z: torch.cat([y.sin(), swiglu(z)], -1))(*t.wide(x).split([32, 96], -1)),
+        {BY_OUTPUTS: 1, EPILOGUE: 1},
+    ),
     "rms by a power": (lambda x, t: t.a(x * ((x * x).mean(-1, True) + 0.1).pow(-0.5) * (t.w + 1.0)), {NORM: 1}),
     "norm by hand": (lambda x, t: t.fp8(by_hand(x) * t.w[None] + t.b), {NORM: 1}),
     "norm of another tensor": (lambda x, t: t.a(x * torch.rsqrt(t.y.pow(2).mean(-1, keepdim=True) + 0.1)), {}),
@@ -95,7 +119,7 @@ CASES = {
     "halves gated": (lambda x, t: swiglu(t.wide(x)), {EPILOGUE: 1}),
     "hidden codes": (lambda x, t: x + t.fp8(F.gelu(t.a(x), approximate="tanh")), {EPILOGUE: 2, CODES: 1}),
     "rotated hidden codes": (lambda x, t: t.a(F.silu(t.fp8(x))), {EPILOGUE: 1}),
-    "halves gated the other way": (lambda x, t: swiglu(t.wide(x), 1), {}),
+    "halves gated the other way": (lambda x, t: swiglu(t.wide(x), 1), {BY_OUTPUTS: 1, EPILOGUE: 2}),
     "quick gelu": (lambda x, t: (lambda y: y * torch.sigmoid(1.702 * y))(t.a(x)), {}),
     "clamped silu": (lambda x, t: F.silu(t.a(x)).clamp(max=0.3), {EPILOGUE: 1}),
     "silu of a clamp": (lambda x, t: F.silu(t.a(x).clamp(max=1e5)), {}),
@@ -113,6 +137,7 @@ def test_a_rule_matches_what_it_should_and_keeps_the_meaning(name):
     function, expected = CASES[name]
     t = nn.Module()
     t.a, t.wide, t.fp8 = layer(), layer(2 * N), layer(dtype=torch.float8_e4m3fn)
+    t.other, t.unbiased = layer(), QuantLinear(nn.Linear(N, N, False, DEVICE), torch.int8)
     t.w, t.b, t.s, t.token, t.y = randn(N), randn(N), randn(2, 1, N), randn(5, 1), randn(2, 5, N)
     t.angles, x = torch.polar(randn(5, N // 2), randn(5, N // 2)), 3 * randn(2, 5, N) + 1
     got, counts = rewritten(function, x, t)
@@ -122,6 +147,76 @@ def test_a_rule_matches_what_it_should_and_keeps_the_meaning(name):
         counts == expected
         and (got - true).norm() <= (2e-3 if NORM in counts or CODES in counts else 1e-5) * true.norm()
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+def test_a_layer_that_reads_a_join_quantises_each_part_under_its_own_scales():
+    linear = nn.Linear(3 * N, N, device=DEVICE).requires_grad_(False)
+    quantized, x, y, gate = QuantLinear(linear, torch.int8), randn(2, 5, N), randn(2, 5, 2 * N), randn(2, 1, N)
+    got, counts = rewritten(lambda x, y: x + gate * quantized(torch.cat([x, y], -1)), x, y)
+    codes = [onepass.quantize(part, torch.int8, rotation=64) for part in (x, y)]
+    weight = onepass.dequantize(quantized._quantized(), torch.float64)
+    true = x + gate * F.linear(
+        torch.cat([onepass.dequantize(q, torch.float64) for q in codes], -1), weight, linear.bias.double()
+    )
+    assert counts == {EPILOGUE: 1, BY_INPUTS: 1} and (got - true).norm() < 1e-5 * true.norm()
+
+
+def halves(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+def neighbours(x, cos, sin):
+    a, b = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return (x.float() * cos + torch.stack([-b, a], -1).flatten(3).float() * sin).to(x.dtype)
+
+
+def assigned(x, cos, sin, make=torch.empty_like, odd=slice(1, None, 2)):
+    (a, b), out = x.unflatten(-1, (-1, 2)).unbind(-1), make(x)
+    out[..., 0::2] = a * cos[..., 0::2] - b * sin[..., 1::2]
+    out[..., odd] = a * sin[..., 1::2] + b * cos[..., 0::2]
+    return out
+
+
+# Each takes q (B, T, heads, D) and `t`, with cos and sin (T, 1, D) that are any numbers, and more.
+ROTATIONS = {
+    "halves": (lambda q, t: halves(q, t.cos, t.sin), 1),
+    "heads first": (lambda q, t: halves((rms(q) * t.w).transpose(1, 2), t.cos[:, 0], t.sin[:, 0]), 1),
+    "normed with heads first": (lambda q, t: halves(rms(q.transpose(1, 2)) * (1 + t.w), t.cos[:, 0], t.sin[:, 0]), 1),
+    "neighbours, scaled": (lambda q, t: neighbours(F.rms_norm(q, (16,), t.w, 0.1), t.cos, t.sin) * 0.3, 1),
+    "angles for each sample": (lambda q, t: neighbours(q, t.each, t.sin), 1),
+    "assigned": (lambda q, t: assigned(q, t.cos, t.sin), 1),
+    "complex": (lambda q, t: turned(rms(q), t.angles), 1),
+    "a norm over all heads": (lambda q, t: assigned((rms(q.flatten(2)) * t.wide).view(q.shape), t.cos, t.sin), 1),
+    "joined before": (
+        lambda q, t: neighbours(torch.cat([rms(q[:, :2]) * t.w, rms(t.k[:, 2:], 0.5)], 1), t.cos, t.sin),
+        1,
+    ),
+    "joined after": (lambda q, t: torch.cat([turned(rms(q) * t.w, t.angles), turned(t.k, t.angles)], 1), 2),
+    "joined by heads": (lambda q, t: torch.cat([halves(q, t.cos, t.sin), halves(t.k, t.cos, t.sin)], 2), 2),
+    "angles for each head": (lambda q, t: halves(q, t.k, t.sin), 0),
+    "other partners": (lambda q, t: q * t.cos + q.flip(-1) * t.sin, 0),
+    "partners among the heads": (lambda q, t: q * t.cos + q.flip(2) * t.sin, 0),
+    "half assigned": (lambda q, t: assigned(q, t.cos, t.sin, torch.ones_like, slice(0, None, 2)), 0),
+    "with a bias": (lambda q, t: (q * t.cos + t.w) + q.roll(8, -1) * t.sin, 0),
+    "after a LayerNorm": (lambda q, t: halves(F.layer_norm(q, (16,)), t.cos, t.sin), 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+@pytest.mark.parametrize("name, dynamic", [*((name, False) for name in ROTATIONS), ("joined before", True)])
+def test_rotary_positions_are_known_by_what_they_compute(name, dynamic, monkeypatch):
+    monkeypatch.setattr(rotary, "DEVICES", (DEVICE,))
+    (function, expected), t, q = ROTATIONS[name], nn.Module(), randn(2, 5, 3, 16)
+    t.cos, t.sin, t.each, t.k = randn(5, 1, 16), randn(5, 1, 16), randn(2, 5, 1, 16), randn(2, 5, 3, 16)
+    t.w, t.wide, t.angles = randn(16), randn(48), torch.polar(randn(5, 1, 8), randn(5, 1, 8))
+    if dynamic:
+        for tensor, dim in (q, 1), (t.k, 1), (t.cos, 0), (t.sin, 0):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    got, counts = rewritten(function, q, t)
+    true = function(q, t)
+    assert counts[ROTARY] == expected and (got - true).norm() < 1e-6 * true.norm()
 
 
 class Block(nn.Module):
@@ -156,7 +251,7 @@ def test_compile_builds_a_kind_of_block_once_for_all_lengths(capsys):
     model = Stack().to(DEVICE, torch.bfloat16).eval()
     onepass.quantize_model(model, torch.int8, min_features=16)
     plain = copy.deepcopy(model)
-    assert "3 x Block (blocks.0, ...): compiled" in str(onepass.compile(model, dynamic=True))
+    assert "3 x Block (blocks.0, ...): compiled" in str(report := onepass.compile(model, dynamic=True))
     settings = torch._inductor.config.get_config_copy()
     for tokens in 7, 19, 40:
         x, time = randn(2, tokens, N).bfloat16(), randn(2, 3, N).bfloat16()
@@ -166,7 +261,10 @@ def test_compile_builds_a_kind_of_block_once_for_all_lengths(capsys):
         assert ("onepass: compiling Block" in capsys.readouterr().err) == (tokens == 7)
     assert torch._inductor.config.get_config_copy() == settings
     kernels = Counter(call.op for call in onepass.explain(model, *args).calls)
-    assert kernels == {"rotated_norm": 3, "quantize": 6, "scaled_linear": 12}
+    assert kernels == {"rotated_norm": 3, "quantize": 6, "scaled_linear": 9}
+    for block in model.blocks:  # whose q and k are now one GEMM, with no copy of their weights at each call
+        assert joined._addresses([block.q.codes, block.k.codes], [block.q.scale, block.k.scale]) in joined._WHOLES
+    assert "1 x joined GEMM" in str(report) and "1 x after a GEMM, whose epilogue cannot rotate" in str(report)
 
 
 def test_the_backend_is_an_entry_point():
@@ -196,3 +294,38 @@ def test_converted_blocks_share_one_compilation_under_plain_torch_compile():
         block.compile(backend=backend, fullgraph=True)
     model(randn(2, 5, N), randn(2, 3, N), torch.polar(randn(5, N // 2), randn(5, N // 2)))
     assert len(graphs) == 1
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """`onepass.compile` runs the rewritten graphs as they are. Gets the counts of each."""
+    counts = []
+
+    def plain(module, inputs, rules):
+        def rewrite(functional, inputs):
+            counts.append(rules(functional.graph))
+            functional.recompile()
+            return functional
+
+        return aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())(module, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(compiler, "inductor", plain)
+    monkeypatch.setattr(rotary, "DEVICES", (DEVICE,))
+    return counts
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+@torch.no_grad()
+def test_the_blocks_of_a_prompt_share_one_compilation_and_fill_the_cache(without_inductor):
+    plain = hub_models.language_model("Gemma3", "TextModel", num_hidden_layers=3, head_dim=16, sliding_window=4)
+    onepass.quantize_model(plain, torch.int8, **hub_models.SMALL)
+    onepass.compile(model := copy.deepcopy(plain))
+    results = []
+    for each in model, plain:
+        *_, cache = each(hub_models.IDS, use_cache=True).values()
+        name = "cache" if "cache" in inspect.signature(each.forward).parameters else "past_key_values"
+        following = each(hub_models.IDS[:, :2], **{name: cache}).last_hidden_state
+        results.append([following, *(layer.keys for layer in cache.layers), *(layer.values for layer in cache.layers)])
+    assert len(without_inductor) == 1
+    assert all(hub_models.error(got, true) < 0.03 for got, true in zip(*results, strict=True))

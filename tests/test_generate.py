@@ -12,8 +12,7 @@ from conftest import GPU
 
 import onepass
 from onepass.attention import decode_attention
-from onepass.models import generation
-from onepass.models.generation import graphs
+from onepass.models import generation, graphs
 
 transformers = pytest.importorskip("transformers")
 

@@ -536,6 +536,16 @@ def test_rotary_against_complex_numbers(on_kernels, interleaved, eps, D, Q, K):
         assert (as_complex(result[:, 1:]) - true).abs().max() < 1e-5 and not result[:, 0].any()
 
 
+def test_rotary_with_a_norm_over_all_heads_and_no_keys(on_kernels):
+    on = on_kernels
+    x, weight, angles, result = on.randn(2, 3, 5, 12), on.randn(5, 12), on.randn(1, 3, 6), on.randn(2, 3, 5, 12)
+    spread = angles.repeat_interleave(2, -1)
+    rotary_into(x, x[:, :, :0], weight, weight, spread.cos(), spread.sin(), 0.1, True, result, result)
+    normed = F.rms_norm(x.double(), (5, 12), weight.double(), 0.1)
+    true = torch.view_as_complex(normed.unflatten(-1, (6, 2))) * torch.exp(1j * angles.double())[:, :, None]
+    assert (result - torch.view_as_real(true).flatten(-2)).abs().max() < 1e-5
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="it downloads a model")
 def test_the_quality_example(tmp_path):
@@ -689,6 +699,6 @@ def test_blocks_that_are_alike_are_checked_once_and_others_on_their_own(monkeypa
     model.model.layers[2].residual_multiplier = 0.5
     true, checked, verify = exact(model, args), [], blocks.verify
     monkeypatch.setattr(blocks, "verify", lambda block, plan: checked.append(block) or verify(block, plan))
-    report = onepass.quantize_model(model, FP8, min_features=16)
+    report = onepass.quantize_model(model, torch.int8, min_features=16)
     assert checked == [model.model.layers[0], model.model.layers[2]] and len(blocks_of(model)) == 3
     assert "something other" in report.left["model.layers.2"] and error(output(model, args), true) < 0.2

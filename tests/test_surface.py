@@ -74,7 +74,7 @@ def test_the_public_names_and_signatures_are_the_pinned_ones(monkeypatch):
 FAMILIES = "norm", "activation", "rotary", "quant", "gemm", "attention", "points"
 # A part may import those of later layers. "" is the package's own __init__, which gathers the public names.
 LAYERS = [["__main__"], ["cli"], ["bench", "integrations"], [""], ["lora", "distributed"], ["checkpoints"]]
-LAYERS += [["models"], ["nn", "fusion"], FAMILIES, ["runtime"]]
+LAYERS += [["models"], ["fusion"], ["nn"], FAMILIES, ["runtime"]]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 

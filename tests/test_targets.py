@@ -143,6 +143,7 @@ def _families():
         onepass.farthest_points(cloud[:, :count], 2)
     q, angles = _empty(1, 64, 24, 128), _empty(1, 64, 128, dtype=torch.float32)
     rotary_into(q, q, q[0, 0, 0], q[0, 0, 0], angles, angles, 1e-6, True, torch.empty_like(q), torch.empty_like(q))
+    rotary_into(q, q[:, :, :0], q[0, 0], q[0, 0], angles, angles, 1e-6, True, torch.empty_like(q), q)
     keys = _empty(1, 8, 512, 128)
     decode_attention(_empty(1, 32, 128), keys, keys, _empty(1, 512, dtype=torch.bool), 0.1)
     balls._order(-1, 1)(near, near.int(), near)

@@ -50,3 +50,4 @@ TAIL_LIMIT = 14.0  # where Q is below the least normal float32
 
 PLAIN = ("gelu_tanh", "gelu", "silu")
 GATED = {"geglu": "gelu_tanh", "swiglu": "silu"}  # the activation of the gate half
+GATED_FORM = {plain: gated for gated, plain in GATED.items()}

@@ -19,6 +19,7 @@ import typer
 from torch import Tensor
 
 import onepass
+from onepass.bench.architectures import llama
 from onepass.bench.case import relative_error
 
 app = typer.Typer(add_completion=False, help=__doc__)
@@ -27,19 +28,9 @@ _DEVICE = "cuda" if _GPU else "cpu"
 
 
 def _llama(layers: int, vocabulary: int) -> Any:
-    library, heads = import_module("transformers"), 32 if _GPU else 4
-    library.logging.disable_progress_bar()
-    config = library.LlamaConfig(
-        hidden_size=heads * 128,
-        intermediate_size=heads * 448,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 4,
-        num_hidden_layers=layers if _GPU else 1,
-        vocab_size=vocabulary if _GPU else 256,
-        max_position_embeddings=8192,
-    )
+    import_module("transformers").logging.disable_progress_bar()
     with torch.device(_DEVICE):
-        return library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return llama("LlamaForCausalLM", _GPU, layers, vocabulary)
 
 
 def _tokens() -> Tensor:

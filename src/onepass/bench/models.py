@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import onepass
+from onepass.bench.architectures import in_bfloat16, llama, randn
 from onepass.bench.case import Case, Race, Timed, installed, name_of, relative_error
 from onepass.quant.formats import format_of
 
@@ -20,26 +21,12 @@ class Built(NamedTuple):
     model: nn.Module
     ready: Callable[[Any], Timed]  # makes a forward of the model, or of a converted copy
     bypassed: Timed  # what that would give if no block did anything
+    blocks: tuple[str, ...] = ("layers",)  # the names of its lists of blocks
 
 
-_BLOCKS = ("ViTLayer", "FluxTransformerBlock", "FluxSingleTransformerBlock", "LlamaDecoderLayer")
 _CONTEXT = 1024  # tokens that a decoded one attends to
 # Of what the blocks add, against bfloat16. Random weights pass on every rounding; a wrong result is off by 1.
 TOLERANCES = {torch.float8_e4m3fn: 0.5, torch.int8: 0.2}
-
-
-def in_bfloat16(make: Callable[[], nn.Module]) -> nn.Module:
-    """In bfloat16, but for the buffers that a model keeps in float32."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        return make().eval()
-    finally:
-        torch.set_default_dtype(before)
-
-
-def randn(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16)
 
 
 def _vit(full: bool) -> Built:
@@ -81,22 +68,7 @@ def _flux(full: bool) -> Built:
             words, patches = block(patches, words, time, positions)
         return patches
 
-    return Built(blocks, lambda model: partial(forward, model), partial(forward, []))
-
-
-def _llama_model(full: bool) -> Any:
-    library = importlib.import_module("transformers")
-    heads, hidden, layers = (32, 14336, 4) if full else (4, 512, 1)
-    config = library.LlamaConfig(
-        hidden_size=heads * 128,
-        intermediate_size=hidden,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 4,
-        num_hidden_layers=layers,
-        vocab_size=16,
-        max_position_embeddings=8192,
-    )
-    return in_bfloat16(partial(library.LlamaModel, config))
+    return Built(blocks, lambda model: partial(forward, model), partial(forward, []), ("",))
 
 
 def _layers(model: Any, x: Tensor, positions: Tensor, options: list[dict[str, Any]]) -> Tensor:
@@ -108,7 +80,7 @@ def _layers(model: Any, x: Tensor, positions: Tensor, options: list[dict[str, An
 
 
 def _llama(full: bool) -> Built:
-    model, tokens = _llama_model(full), 4096 if full else 16
+    model, tokens = llama("LlamaModel", full, 4, 16), 4096 if full else 16
     x, positions = randn(1, tokens, model.config.hidden_size), torch.arange(tokens)[None]
     options: list[dict[str, Any]] = [{}] * len(model.layers)
     return Built(model, lambda model: partial(_layers, model, x, positions, options), partial(model.norm, x))
@@ -126,18 +98,18 @@ class _FilledCache:
 
 
 def decode(full: bool) -> Built:
-    model, context = _llama_model(full), _CONTEXT if full else 16
+    model, context = llama("LlamaModel", full, 4, 16), _CONTEXT if full else 16
     name = "cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values"
     caches = [{name: _FilledCache(model.config.num_key_value_heads, context)} for _ in model.layers]
     x, position = randn(1, 1, model.config.hidden_size), torch.tensor([[context - 1]])
     return Built(model, lambda model: partial(_layers, model, x, position, caches), partial(model.norm, x))
 
 
-def _compiled(model: nn.Module) -> nn.Module:
-    """Block by block, so that those of one kind share their code."""
-    for module in model.modules():
-        if type(module).__name__ in _BLOCKS:
-            module.compile(dynamic=False, fullgraph=True)
+def by_blocks(model: nn.Module, lists: tuple[str, ...]) -> nn.Module:
+    """Compiled block by block, so that those of one kind share their code."""
+    for name in lists:
+        for block in model.get_submodule(name).children():
+            block.compile(dynamic=False)
     return model
 
 
@@ -153,7 +125,7 @@ def with_torchao(model: nn.Module, device: torch.device) -> nn.Module | None:
 
 def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.device, compiling: bool) -> Race:
     with device:
-        model, ready, bypassed = build(device.type == "cuda")
+        model, ready, bypassed, blocks = build(device.type == "cuda")
     ours = deepcopy(model)
     onepass.quantize_model(ours, dtype)
 
@@ -163,13 +135,13 @@ def race(build: Callable[[bool], Built], dtype: torch.dtype, device: torch.devic
 
     def torchao() -> Timed | None:
         twin = with_torchao(model, device)
-        return None if twin is None else timed(_compiled(twin))
+        return None if twin is None else timed(by_blocks(twin, blocks))
 
     peers: dict[str, Callable[[], Timed | None]] = {"bf16": lambda: timed(model)}
     if compiling:
-        peers["compiled bf16"] = lambda: timed(_compiled(deepcopy(model)))
+        peers["compiled bf16"] = lambda: timed(by_blocks(deepcopy(model), blocks))
         peers["compiled torchao"] = torchao
-        peers["onepass compiled"] = lambda: timed(_compiled(deepcopy(ours)))
+        peers["onepass compiled"] = lambda: timed(by_blocks(deepcopy(ours), blocks))
 
     @torch.no_grad()
     def error() -> float:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from onepass.gemm.arguments import GemmArgs
 from onepass.gemm.ops import gemm
 from onepass.quant.ops import measure_and_encode
 from onepass.runtime.compat import compiler
@@ -16,6 +17,10 @@ from onepass.runtime.compat import compiler
 aten = torch.ops.aten
 GEMM, QUANTIZE, CONVERT = gemm.overload, measure_and_encode.overload, torch.ops.prims.convert_element_type.default
 ADD, MUL = (aten.add.Tensor, aten.add.Scalar), (aten.mul.Tensor, aten.mul.Scalar)
+SPLITS = aten.split.Tensor, aten.split_with_sizes.default
+_CUTS = aten.slice.Tensor, aten.select.int, aten.unbind.int, *SPLITS
+VIEWS = aten.reshape.default, aten.permute.default, operator.getitem, *_CUTS
+_PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # those that are computed in float32
 
 
@@ -73,6 +78,13 @@ def narrowest(node: Any) -> Any:
     return node
 
 
+def before_casts(node: Node) -> Node:
+    """Back through all casts."""
+    while (source := cast_source(node)) is not None:
+        node = source
+    return node
+
+
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
@@ -99,12 +111,51 @@ def results(node: Node, index: int) -> list[Node]:
     return [user for user in node.users if user.target is operator.getitem and user.args == (node, index)]
 
 
-def add_call(before: Node, target: Any, *args: Any) -> Node:
+def column_parts(node: Node) -> list[Node] | None:
+    """If all that is done with `node` is to cut its last dimension into parts, by a split or by slices: those."""
+    last, width = value(node).dim() - 1, value(node).shape[-1]
+    cuts: list[Any] = list(node.users)
+    if len(cuts) == 1 and calls(cut := cuts[0], *SPLITS) and len(cut.args) == 3 and cut.args[2] in (-1, last):
+        parts = [results(cut, index) for index in range(len(value(cut)))]
+        return [part for (part,) in parts] if all(len(each) == 1 for each in parts) else None
+    if not all(calls(cut, aten.slice.Tensor) and len(cut.args) == 4 and cut.args[1] in (-1, last) for cut in cuts):
+        return None
+    if not all(type(each) is int for cut in cuts for each in (cut.args[2], value(cut).shape[-1])):
+        return None
+    end = 0
+    for cut in (cuts := sorted(cuts, key=lambda cut: cut.args[2])):
+        if cut.args[2] != end:
+            return None
+        end += value(cut).shape[-1]
+    return cuts if same(end, width) else None
+
+
+def gemm_arguments(node: Node) -> Any:
+    """`GemmArgs`, with nodes for its tensors."""
+    given: Any = node.args
+    return GemmArgs(*given)
+
+
+def is_stored(node: Node) -> bool:
+    """Whether it is in memory anyway, as an input is, or a kernel's result. Inductor would not store a sum, say."""
+    while node.target in VIEWS or narrowest(node) is not node:
+        node, *_ = node.all_input_nodes
+    name = str(node.target)
+    return node.op == "placeholder" or name.startswith("onepass.") or "attention" in name or node.target in _PRODUCTS
+
+
+def reaches_output(node: Node) -> bool:
+    """Whether the graph returns it or a view of it, whose layout a rule must not change."""
+    views = [user for user in node.users if user.target in (*VIEWS, aten.alias.default)]
+    return any(user.op == "output" for user in node.users) or any(map(reaches_output, views))
+
+
+def add_call(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
-    values = fx.node.map_arg(args, value)
-    with compiler.fake_mode([value(each) for each in node.all_input_nodes]):
-        node.meta["val"] = target(*values)
+        node = before.graph.call_function(target, args, kwargs)
+    values, options = fx.node.map_arg((args, kwargs), value)
+    with compiler.fake_mode([value(each) for each in (before, *node.all_input_nodes)]):
+        node.meta["val"] = target(*values, **options)
     return node
 
 

@@ -1,4 +1,4 @@
-"""The rule that makes one kernel of a norm, its weights and modulation, and the quantiser after it."""
+"""The rule that makes one kernel of a norm, a sum before it, its weights and modulation, and its quantiser."""
 
 import operator
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class _Step(NamedTuple):
     operand: Node
 
 
-class _Norm(NamedTuple):
+class Norm(NamedTuple):
     input: Node
     centre: bool
     eps: float
@@ -74,7 +74,7 @@ def _under_root(node: Node, factor: Any) -> Node | None:
     return factor.args[0] if inverse else None
 
 
-def _normalised(node: Node) -> _Norm | None:
+def _normalised(node: Node) -> Norm | None:
     if not calls(node, aten.mul.Tensor, aten.div.Tensor):
         return None
     first, second = map(narrowest, node.args)
@@ -87,9 +87,9 @@ def _normalised(node: Node) -> _Norm | None:
             continue
         squared, input = _squared(_mean_of(narrowest(variance))), _centred(x)
         if input is not None and input in (_moment_of(variance, 0), _centred(squared)):
-            return _Norm(input, True, float(eps))
+            return Norm(input, True, float(eps))
         if squared is not None and squared is x:
-            return _Norm(squared, False, float(eps))
+            return Norm(squared, False, float(eps))
     return None
 
 
@@ -98,11 +98,11 @@ def _is_small(operand: Node, rows: Node) -> bool:
     return nodes.has_shared_rows(operand, rows) and all(nodes.same(size, 1) for size in value(operand).shape[-2:-1])
 
 
-def _norm_of(node: Node, depth: int = 0) -> _Norm | None:
-    """Where nothing else uses any of its steps."""
-    while len(node.users) == 1 and (source := nodes.cast_source(node)) is not None:
+def norm_of(node: Node, depth: int = 0, shared: bool = False) -> Norm | None:
+    """Where nothing else uses any of its steps, unless they may be `shared`."""
+    while (shared or len(node.users) == 1) and (source := nodes.cast_source(node)) is not None:
         node = source
-    if len(node.users) != 1 or not nodes.is_float(node):
+    if not (shared or len(node.users) == 1) or not nodes.is_float(node):
         return None
     if (norm := _normalised(node)) is not None:
         return norm
@@ -110,12 +110,12 @@ def _norm_of(node: Node, depth: int = 0) -> _Norm | None:
         return None
     for rows in filter(nodes.is_float, node.all_input_nodes):
         operand = nodes.other_operand(node, nodes.ADD + nodes.MUL, rows)
-        if operand is not None and _is_small(operand, rows) and (norm := _norm_of(rows, depth + 1)) is not None:
+        if operand is not None and _is_small(operand, rows) and (norm := norm_of(rows, depth + 1, shared)) is not None:
             return norm._replace(steps=(*norm.steps, _Step(node.target in nodes.MUL, narrowest(operand))))
     return None
 
 
-def _folded(steps: tuple[_Step, ...], before: Node) -> tuple[Any, Any]:
+def folded(steps: tuple[_Step, ...], before: Node) -> tuple[Any, Any]:
     """One weight and one bias for all the steps. Further ones are multiplied out in float32."""
 
     def combined(target: Any, a: Node, b: Node) -> Node:
@@ -131,12 +131,21 @@ def _folded(steps: tuple[_Step, ...], before: Node) -> tuple[Any, Any]:
     return weight, bias
 
 
+def _sum_of_stored(total: Node) -> tuple[Node, Node] | None:
+    """A branch's result and the residual, where `total` only adds those. A GEMM's epilogue has had the first chance."""
+    if not (calls(total, aten.add.Tensor) and all(map(nodes.is_float, total.args))):
+        return None
+    residual, branch = map(narrowest, total.args)
+    alike = all(nodes.same_shape(each, total) and nodes.is_stored(each) for each in (residual, branch))
+    return (branch, residual) if alike and value(residual).dtype == value(total).dtype else None
+
+
 def _fuse(quantizer: Node) -> bool:
     source: Any
     source, dtype, group, rotation = quantizers.arguments(quantizer)
-    if tuple(group) != ROW or (norm := _norm_of(source)) is None or not nodes.same_shape(norm.input, source):
+    if tuple(group) != ROW or (norm := norm_of(source)) is None or not nodes.same_shape(norm.input, source):
         return False
-    (weight, bias), offset = _folded(norm.steps, quantizer), 0.0
+    (weight, bias), offset = folded(norm.steps, quantizer), 0.0
     if calls(weight, *nodes.ADD) and nodes.is_float(weight.args[0]) and type(weight.args[1]) in (int, float):
         scale, number = weight.args  # as in `1 + scale`
         weight, offset = narrowest(scale), float(number)
@@ -147,10 +156,15 @@ def _fuse(quantizer: Node) -> bool:
             operand = nodes.add_call(quantizer, aten.unsqueeze.default, operand, 0)
         return operand
 
-    tensors: Any = norm.input, lined_up(weight), lined_up(bias), None, None
+    total = _sum_of_stored(norm.input)
+    input, residual = (norm.input, None) if total is None else total
+    tensors: Any = input, lined_up(weight), lined_up(bias), residual, None
     args = RotatedNormArgs._make([*tensors, 1, norm.centre, offset, norm.eps, dtype, False, rotation])
     fused = nodes.add_call(quantizer, rotated_norm.overload, *args)
     quantizers.replace(quantizer, nodes.add_result(quantizer, fused, 0), nodes.add_result(quantizer, fused, 3))
+    if total is not None:
+        new = nodes.add_result(quantizer, fused, 1)
+        norm.input.replace_all_uses_with(new, lambda user: user > new)
     return True
 
 

@@ -17,7 +17,7 @@ def arguments(quantizer: Node) -> QuantizeArgs:
     return QuantizeArgs(*given)
 
 
-def _readers(quantizer: Node) -> set[Node]:
+def readers(quantizer: Node) -> set[Node]:
     return {reader for result in quantizer.users for reader in result.users}
 
 
@@ -31,7 +31,7 @@ def share(graph: fx.Graph) -> int:
     first: dict[tuple[Any, ...], Node] = {}
     count = 0
     for quantizer in nodes.with_target(graph, nodes.QUANTIZE):
-        if any(reader.op == "output" for reader in _readers(quantizer)):  # results must not come to share memory
+        if any(reader.op == "output" for reader in readers(quantizer)):  # results must not come to share memory
             continue
         input, dtype, group, rotation = arguments(quantizer)
         earlier = first.setdefault((nodes.narrowest(input), dtype, tuple(group), rotation), quantizer)
@@ -41,30 +41,27 @@ def share(graph: fx.Graph) -> int:
     return count
 
 
-def _takes_as_input(reader: Node, quantizer: Node) -> bool:
+def takes_as_input(reader: Node, quantizer: Node) -> bool:
     if not nodes.calls(reader, nodes.GEMM):
         return False
-    given: Any = reader.args
-    args, mine = GemmArgs(*given), [each for each in reader.all_input_nodes if each in quantizer.users]
+    args, mine = nodes.gemm_arguments(reader), [each for each in reader.all_input_nodes if each in quantizer.users]
     return mine == [args.a, args.a_scale] and args.dtype.is_floating_point
 
 
 def _into_epilogue(quantizer: Node) -> bool:
     input, dtype, group, rotation = arguments(quantizer)
-    y: Any = input
-    while (source := nodes.cast_source(y)) is not None:
-        y = source
+    y: Any = nodes.before_casts(input)  # type: ignore[arg-type]
     if tuple(group) != ROW or rotation != 1 or y.target is not operator.getitem:
         return False
-    (gemm, _), readers = y.args, _readers(quantizer)
+    (gemm, _), gemms = y.args, readers(quantizer)
     if not nodes.calls(gemm, nodes.GEMM) or nodes.only_user(nodes.casts_after(y)[-1]) is not quantizer:
         return False
-    args = GemmArgs(*gemm.args)
-    if args.activation is None or len(gemm.users) > 1 or not all(_takes_as_input(each, quantizer) for each in readers):
+    args = nodes.gemm_arguments(gemm)
+    if args.activation is None or len(gemm.users) > 1 or not all(takes_as_input(each, quantizer) for each in gemms):
         return False
     fused = nodes.add_call(quantizer, nodes.GEMM, *args._replace(dtype=dtype))
     replace(quantizer, nodes.add_result(quantizer, fused, 0), nodes.add_result(quantizer, fused, 1))
-    for reader in readers:
+    for reader in gemms:
         reader.update_arg(GemmArgs._fields.index("a_group"), list(STRIP))
     return True
 

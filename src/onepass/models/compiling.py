@@ -1,43 +1,40 @@
 """`onepass.compile`: choosing what to compile and what to capture."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-import torch
-from torch import fx, nn
+from torch import nn
 
-from onepass.models import generation
-from onepass.models.names import checked_model, dotted
+from onepass.models import compiled_blocks, generation, replaying
+from onepass.models.names import ancestry, checked_model, dotted
 from onepass.models.report import Report
 from onepass.nn import swapping
 from onepass.nn.linear import QuantLinear
 
 
-@cache
-def _compiled(cls: type[nn.Module], dynamic: bool | None) -> Callable[..., Any]:
-    """One function for a kind of block, so that all its blocks share each compilation."""
-    from onepass import fusion
+@dataclass(repr=False)
+class _LiveReport(Report):
+    """Compiling and capturing happen at later calls, so it says more once those have been made."""
 
-    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        print(f"onepass: compiling {cls.__name__} ...", end="", file=sys.stderr, flush=True)
-        start = time.perf_counter()
-        try:
-            return fusion.backend(module, inputs)
-        finally:
-            print(f" {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    _kinds: list[compiled_blocks.Kind] = field(default_factory=list)
+    _replays: list[replaying.Replays] = field(default_factory=list)
 
-    return torch.compile(cls.forward, backend=backend, dynamic=dynamic)
+    def __repr__(self) -> str:
+        lines = [line for kind in self._kinds for line in kind.described()]
+        for replays in self._replays:
+            lines += [f"Calls of {n} shape{'s' * (n > 1)}: {outcome}" for outcome, n in replays.outcomes.items()]
+        return "\n".join([super().__repr__(), *lines])
 
 
-def _forward(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Pickles name this. A cache is indexed by the block's number, for which each block would be compiled again."""
-    if torch.compiler.is_compiling() or any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values())):
-        return None
-    kind: Any = type(block)
-    return _compiled(kind, block._dynamic_shapes)(block, *args, **kwargs)
+def _whole_models(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost models of transformers within it, which wrappers such as sentence-transformers' call; or itself."""
+    library, found = sys.modules.get("transformers"), {}
+    for name, module in model.named_modules() if library is not None else ():
+        if library is not None and isinstance(module, library.PreTrainedModel):
+            if not any(above in found for above in ancestry(name)):
+                found[name] = module
+    return found or {"": model}
 
 
 def _repeated_blocks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -51,12 +48,18 @@ def _repeated_blocks(module: nn.Module, path: str = "") -> Iterator[tuple[str, n
             yield from _repeated_blocks(child, dotted(path, name))
 
 
+def _is_taken(module: nn.Module, mark: str) -> bool:
+    """Whether its forward has been replaced, other than by an earlier `compile` that left `mark` on it."""
+    return swapping.has_foreign_forward(module) or (swapping.is_swapped(module) and mark not in vars(module))
+
+
 def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: bool = False) -> Report:
     """Make a converted model quicker through its own `forward` and `generate`, in place. Returns a report.
 
     Each kind of repeated block that `quantize_model` did not fuse is compiled at its first call, by the "onepass"
     backend; `dynamic` is as for `torch.compile`. On a GPU, transformers' `generate` replays a CUDA graph for each
-    token. `quantize_head` gives those graphs an INT8 copy of the model's head.
+    token, and so does a forward that is bound by the host. `quantize_head` gives `generate` an INT8
+    copy of the model's head. Printed after the first calls, the report also says what was fused and captured.
     """
     checked_model(model)
     for name, value, allowed in (
@@ -68,18 +71,16 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
     generators = generation.generating(model)
     if quantize_head and not any(isinstance(each.get_output_embeddings(), nn.Linear) for each in generators.values()):
         raise ValueError("quantize_head must be False for a model that has no generate with a linear head")
-    report = Report()
+    report = _LiveReport()
     for name, block in _repeated_blocks(model):
         if "_fusion" in vars(block):
             report.left[name] = "it is fused already, without compiling"
-        elif swapping.has_foreign_forward(block) or (
-            swapping.is_swapped(block) and "_dynamic_shapes" not in vars(block)
-        ):
+        elif _is_taken(block, "_dynamic_shapes"):
             report.left[name] = "its forward has been replaced"
         else:
-            vars(block)["_dynamic_shapes"] = dynamic
-            swapping.swap(block, _forward)
-            report.swapped[name] = "compiled at its first call without a cache of keys and values"
+            kind = compiled_blocks.speed_up(block, dynamic)
+            report._kinds += [kind] * (kind not in report._kinds)
+            report.swapped[name] = "compiled at its first call"
     for name, generator in generators.items():
         if (reason := generation.obstacle(generator)) is not None:
             report.left[name] = f"generate runs as before, because {reason}"
@@ -88,5 +89,9 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
             report.swapped[name] = "on a GPU, generate replays a captured step" + ", with an INT8 head" * quantize_head
     if not report.swapped and not report.left:
         report.left[""] = "it has no generate, and no repeated blocks with 8-bit layers: call quantize_model first"
+    for name, whole in _whole_models(model).items():
+        if name not in report.swapped | report.left and not _is_taken(whole, "_replays"):
+            report._replays.append(replaying.speed_up(whole))
+            report.swapped[name] = "on a GPU, repeated calls that are bound by the host replay a CUDA graph"
     report._classes = {name: type(model.get_submodule(name)).__name__ for name in report.swapped | report.left}
     return report

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.activation.constants import GATED
+from onepass.activation.constants import GATED_FORM
 from onepass.nn import joined
 from onepass.nn.linear import Input, QuantLinear, result_type
 from onepass.nn.swapping import is_observed
@@ -22,7 +22,6 @@ from onepass.quant.quantized import unchecked
 from onepass.runtime.call_cache import CallCache
 from onepass.runtime.compat.modules import children, members
 
-_GATED_FORM = {plain: gated for gated, plain in GATED.items()}
 _INPUT_TYPES = {dtype: format_of(dtype).input_format.storage for dtype in CODE_TYPES}
 _norm, _rotated_norm = CallCache(operators.norm, NormArgs).call, CallCache(operators.rotated_norm, RotatedNormArgs).call
 
@@ -123,9 +122,9 @@ def hidden(a: Input, ups: Sequence[Any], name: str | None, activate: Callable[[T
     if len(ups) == 1:
         return ups[0]._gemm(a, activation=name, quantize_to=quantize_to)
     (gate, up), dtype = ups, result_type(a)
-    if name in _GATED_FORM and (isinstance(a, Quantized) or share_input(ups)):
+    if name in GATED_FORM and (isinstance(a, Quantized) or share_input(ups)):
         a = up._encoded(a)
-        if (result := joined.gemm(a, ups, dtype, _GATED_FORM[name], quantize_to)) is not None:
+        if (result := joined.gemm(a, ups, dtype, GATED_FORM[name], quantize_to)) is not None:
             return result
     # Left unrounded, it gives the bits of the joined GEMM, wherever an offloader has put the weights.
     factor = up._gemm(a, torch.float32 if up.per == "row" else dtype)

@@ -5,8 +5,9 @@ the addresses that the parts have at each call, and is let go of when any part i
 """
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +21,15 @@ from onepass.quant.constants import STRIP, STRIP_PER, scale_shape
 from onepass.quant.quantized import unchecked
 from onepass.runtime.compat.modules import is_exporting, member, members
 
+
+class _Whole(NamedTuple):
+    codes: Tensor
+    scale: Tensor
+
+
 # By the addresses of the parts' codes and then of their scales. An entry holds that memory, so they cannot be reused.
-_WHOLES: dict[tuple[int, ...], Quantized] = {}
+_WHOLES: dict[tuple[int, ...], _Whole] = {}
+_apart: ContextVar[list[tuple[int, ...]] | None] = ContextVar("apart", default=None)  # what `joining` has yet to join
 
 
 def _addresses(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[int, ...]:
@@ -40,30 +48,59 @@ def joinable(layers: Sequence[Any]) -> bool:
 
 def join(layers: Sequence[Any]) -> None:
     """Lay the weights end to end, if one GEMM can serve them all. Their tensors stay the same objects."""
-    if not joinable(layers) or len(set(layers)) < len(layers):
-        return
-    codes, scales = [layer.codes for layer in layers], [layer.scale for layer in layers]
+    if joinable(layers):
+        _lay_out([layer.codes for layer in layers], [layer.scale for layer in layers])
+
+
+def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
     if any(type(each) is not Codes or each.is_meta or not each.numel() for each in codes):
         return
-    if _addresses(codes, scales) in _WHOLES:
+    if len(set(key := _addresses(codes, scales))) < len(key) or key in _WHOLES:
         return
     with torch.inference_mode(False):
-        whole = Quantized.cat([layer._quantized() for layer in layers])
+        whole = _concatenated(codes, scales)
         for parts, joined in (codes, whole.codes), (scales, whole.scale):
             memory, start = joined.untyped_storage(), joined.storage_offset() * joined.itemsize
             for part in parts:
-                part.data = joined.new_empty(0).set_(
-                    memory[start : start + part.nbytes], 0, part.shape, joined.stride()
-                )
+                if part.is_cuda:  # an offloader may have made it on another stream, which must not reuse it yet
+                    part.record_stream(torch.cuda.current_stream(part.device))
+                own = memory[start : start + part.nbytes]
+                part.data = joined.new_empty(0).set_(own, 0, part.shape, joined.stride())
                 start += part.nbytes
     _WHOLES[key := _addresses(codes, scales)] = whole
     for part in *codes, *scales:
-        weakref.finalize(part.untyped_storage(), _forget, key, weakref.ref(whole))
+        weakref.finalize(part.untyped_storage(), _forget, key, weakref.ref(whole.codes))
 
 
-def _forget(key: tuple[int, ...], whole: weakref.ref[Quantized]) -> None:
-    if key in _WHOLES and _WHOLES[key] is whole():
+def _concatenated(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> _Whole:
+    whole = Quantized.cat([unchecked(*part, "row", torch.float32) for part in zip(codes, scales, strict=True)])
+    return _Whole(whole.codes, whole.scale)
+
+
+def _forget(key: tuple[int, ...], codes: weakref.ref[Tensor]) -> None:
+    if key in _WHOLES and _WHOLES[key].codes is codes():
         del _WHOLES[key]
+
+
+def joining(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled graph, which now joins those of its inputs that `joined_gemm` finds apart, for the next call."""
+
+    def call(*inputs: Any) -> Any:
+        apart: list[tuple[int, ...]] = []
+        token = _apart.set(apart)
+        try:
+            results = compiled(*inputs)
+        finally:
+            _apart.reset(token)
+        if apart and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            tensors = {each.data_ptr(): each for each in inputs if type(each) in (Tensor, Codes)}
+            for key in apart:
+                if all(address in tensors for address in key):
+                    parts = [tensors.pop(address) for address in key]
+                    _lay_out(parts[: len(key) // 2], parts[len(key) // 2 :])
+        return results
+
+    return call
 
 
 def gemm(
@@ -86,13 +123,14 @@ def gemm(
         if is_exporting() or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers)):
             return None
         bias, codes = torch.cat(present).detach() if present else None, [each.detach() for each in codes]
-        result, scale = _operator(a.codes, a.scale, codes, scales, bias, a.rotation, activation, dtype, quantize_to)
+        result, scale = joined_gemm(a.codes, a.scale, codes, scales, bias, activation, dtype, quantize_to)
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
     whole = _WHOLES.get(_addresses(codes, scales))
-    if whole is None or len(present) not in (0, len(layers)) or whole.rotation != layers[0].rotation:
+    if whole is None or len(present) not in (0, len(layers)):
         return None
     bias = torch.cat(present) if present else None
-    return scaled_linear(a, whole, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
+    weight = unchecked(*whole, "row", dtype, layers[0].rotation)
+    return scaled_linear(a, weight, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
 
 
 def _run(
@@ -101,16 +139,16 @@ def _run(
     codes: list[Tensor],
     scales: list[Tensor],
     bias: Tensor | None,
-    rotation: int | None,
     activation: str | None,
     dtype: torch.dtype,
     quantize_to: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    whole = _WHOLES.get(_addresses(codes, scales))
-    if whole is None or whole.rotation != rotation:  # as after an offloader's move, which costs far more than this copy
-        whole = Quantized.cat([unchecked(*part, "row", dtype, rotation) for part in zip(codes, scales, strict=True)])
-    input = unchecked(a, a_scale, "row", dtype, rotation)
-    result = scaled_linear(input, whole, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
+    if (whole := _WHOLES.get(key := _addresses(codes, scales))) is None:
+        whole = _concatenated(codes, scales)  # at a first call, or after an offloader's move, which costs far more
+        if (apart := _apart.get()) is not None and len(set(key)) == len(key):
+            apart.append(key)
+    input, weight = unchecked(a, a_scale, "row", dtype), unchecked(*whole, "row", dtype)
+    result = scaled_linear(input, weight, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
     return (result.codes, result.scale) if isinstance(result, Quantized) else (result, a_scale.new_empty(0))
 
 
@@ -120,7 +158,6 @@ def _allocate(
     codes: list[Tensor],
     scales: list[Tensor],
     bias: Tensor | None,
-    rotation: int | None,
     activation: str | None,
     dtype: torch.dtype,
     quantize_to: torch.dtype | None,
@@ -132,9 +169,9 @@ def _allocate(
 
 torch.library.define(
     "onepass::scaled_linear.joined",
-    "(Tensor a, Tensor a_scale, Tensor[] codes, Tensor[] scales, Tensor? bias, int? rotation, str? activation,"
+    "(Tensor a, Tensor a_scale, Tensor[] codes, Tensor[] scales, Tensor? bias, str? activation,"
     " ScalarType dtype, ScalarType? quantize_to) -> (Tensor, Tensor)",
 )
 torch.library.impl("onepass::scaled_linear.joined", "default", _run)
 torch.library.register_fake("onepass::scaled_linear.joined", _allocate)
-_operator = torch.ops.onepass.scaled_linear.joined
+joined_gemm = torch.ops.onepass.scaled_linear.joined

@@ -49,11 +49,17 @@ def _rotate(
     a, b = _pairs(x + heads.to(tl.int64) * stride, live, D, HALF, INTERLEAVED)
     cos_a, cos_b = _pairs(cos + one, one == 0, D, HALF, INTERLEAVED)
     sin_a, sin_b = _pairs(sin + one, one == 0, D, HALF, INTERLEAVED)
-    if NORM:
-        inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) * (1.0 / D) + eps)
+    if weight is not None:
+        if NORM == "token":
+            weight_a, weight_b = _pairs(weight + heads * D, live, D, HALF, INTERLEAVED)
+        else:
+            weight_a, weight_b = _pairs(weight + one, one == 0, D, HALF, INTERLEAVED)
+    if NORM is not None:
+        squares = tl.sum(a * a + b * b, 1, keep_dims=True)
+        mean = tl.sum(squares, 0, keep_dims=True) * (1.0 / (COUNT * D)) if NORM == "token" else squares * (1.0 / D)
+        inverse = tl.rsqrt(mean + eps)
         a, b = a * inverse, b * inverse
     if weight is not None:
-        weight_a, weight_b = _pairs(weight + one, one == 0, D, HALF, INTERLEAVED)
         a, b = a * weight_a, b * weight_b
     a, b = tl.fma(a, cos_a, -b * sin_a), tl.fma(b, cos_b, a * sin_b)
     if INTERLEAVED:
@@ -100,7 +106,7 @@ def rotary(
     row, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     b, t = (row // T).to(tl.int64), (row % T).to(tl.int64)
     angles = b * angle_batch + t * D
-    if part < Q_PARTS:
+    if K == 0 or part < Q_PARTS:
         _rotate(
             q + b * q_batch + t * q_token,
             q_weight,
@@ -138,11 +144,18 @@ def rotary(
 
 @prepared
 def _launch(
-    index: int, shape: tuple[int, ...], K: int, strides: tuple[int, ...], eps: float | None, interleaved: bool
+    index: int,
+    shape: tuple[int, ...],
+    K: int,
+    strides: tuple[int, ...],
+    eps: float | None,
+    whole_token: bool,
+    interleaved: bool,
 ) -> Launch:
     B, T, Q, D = shape
     half = triton.next_power_of_2(D // 2)
-    heads = min(max(1, _TILE // (2 * half)), triton.next_power_of_2(max(Q, K)))
+    heads = triton.next_power_of_2(max(Q, K))
+    heads = heads if whole_token else min(heads, max(1, _TILE // (2 * half)))
     return Launch(
         rotary,
         index,
@@ -156,8 +169,9 @@ def _launch(
         D=D,
         HALF=half,
         HEADS=heads,
-        NORM=eps is not None,
+        NORM="token" if whole_token else None if eps is None else "head",
         INTERLEAVED=interleaved,
+        num_warps=max(4, 2 * half * heads // 1024),
     )
 
 
@@ -177,5 +191,6 @@ def rotary_into(
         q, k = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k))
         angle_batch = cos.shape[1:].numel() if cos.shape[0] > 1 else 0
         strides = *q.stride()[:3], *k.stride()[:3], q_out.stride(0), k_out.stride(0), angle_batch
-        launch = _launch(q.get_device(), q.shape, k.shape[2], strides, eps, interleaved)
+        whole_token = q_weight is not None and q_weight.dim() == 2
+        launch = _launch(q.get_device(), q.shape, k.shape[2], strides, eps, whole_token, interleaved)
         launch(q, k, *(x if x is None else x.contiguous() for x in (q_weight, k_weight, cos, sin)), q_out, k_out)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from onepass.models.generation import graphs
-from onepass.models.generation.graphs import Uncapturable
+from onepass.models import graphs
 from onepass.models.generation.step import Call, Step, one_token
+from onepass.models.graphs import Uncapturable
 from onepass.nn.linear import QuantLinear
 from onepass.runtime import backends, control
 from onepass.runtime.compat import modules

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from onepass.models.generation import attention, cache, graphs
-from onepass.models.generation.graphs import Uncapturable
+from onepass.models import graphs
+from onepass.models.generation import attention, cache
+from onepass.models.graphs import Uncapturable
 
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers' newer and older
 _LEAST_CAPACITY = 512

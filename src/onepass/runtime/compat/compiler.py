@@ -3,64 +3,67 @@
 Where one has changed, the import here raises, and so only `onepass.compile` and the "onepass" backend fail.
 """
 
-import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 
-def observing(observe: Callable[[Any, list[Tensor], list[Tensor]], None]) -> AbstractContextManager[Any]:
-    """On this thread, call `observe` with each ATen operator that has run, its tensors and its results."""
+def flattened(values: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, a model's outputs among them, and a hashable structure with `unflatten`."""
+    from torch.utils._pytree import tree_flatten
+
+    return tree_flatten(values)
+
+
+def observing(observe: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> AbstractContextManager[Any]:
+    """On this thread, call `observe` with each ATen operator that is about to run, and its arguments."""
     from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
-
-    def tensors(values: Any) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
     class Observer(TorchDispatchMode):
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            results = operator(*args, **(kwargs or {}))
-            observe(operator, tensors((args, kwargs)), tensors(results))
-            return results
+            observe(operator, args, kwargs or {})
+            return operator(*args, **(kwargs or {}))
 
     return Observer()
 
 
+def is_observed() -> bool:
+    """Whether a dispatch mode is active on this thread, under which nothing is compiled."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def inductor(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    rewrite: Callable[[fx.Graph], object],
-    sources: Iterable[Path],
-    **options: Any,
+    module: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[fx.Graph], object], **options: Any
 ) -> Any:
     """Inductor's code for a graph from Dynamo, with `rewrite` applied to its functional ATen form.
 
-    `sources` define `rewrite`, and are part of the key of Inductor's cache. `options` are `torch.compile`'s.
+    `options` are `torch.compile`'s. Inductor's cache then has the rewritten graph for its key. The cache in front of
+    it is off, as its key would not tell this backend from Inductor's own.
     """
-    from torch._inductor import config, list_mode_options
-    from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._functorch import config
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+    def rewritten(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        rewrite(functional.graph)
+        functional.recompile()
+        return compile_fx_inner(functional, *args, **kwargs)
+
     patches = {**list_mode_options(options.get("mode") or "default"), **(options.get("options") or {})}
-    earlier = patches.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
-
-    class Rules(CustomGraphPass):
-        def __call__(self, graph: fx.Graph) -> None:
-            if earlier is not None:
-                earlier(graph)
-            rewrite(graph)
-
-        def uuid(self) -> str | None:
-            return digest if earlier is None else None  # which turns the cache off
-
-    return compile_fx(module, list(inputs), config_patches={**patches, "post_grad_custom_pre_pass": Rules()})
+    with config.patch(enable_autograd_cache=False):
+        return compile_fx(module, list(inputs), inner_compile=rewritten, config_patches=patches)
 
 
 def fake_mode(values: Sequence[Any]) -> Any:
     """The mode that made these fake tensors, as a context manager."""
     return torch._guards.detect_fake_mode(values)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """For computing with values while a graph is being compiled."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()

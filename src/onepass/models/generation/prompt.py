@@ -1,0 +1,57 @@
+"""Compiling the blocks of a prompt's pass, which fill a cache of keys and values.
+
+A block indexes that cache by its own number, for which each would be compiled again. So the compiled block gets a
+stand-in, which keeps its update and ignores the number, and the real cache takes that update afterwards.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+
+class NeedsTheCache(Exception):
+    """A block did more with its cache than to update it once."""
+
+
+class _Deferred(DynamicCache):
+    def __init__(self) -> None:
+        self.updates: list[tuple[Tensor, Tensor]] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.updates.append((key_states, value_states))
+        return key_states, value_states  # as an empty layer does
+
+    @property
+    def layers(self) -> Any:  # type: ignore[override]
+        raise NeedsTheCache
+
+
+def layer_to_fill(block: nn.Module, cache: Any) -> int | None:
+    """The first empty layer of a cache of only keys and values, if that is the block's by transformers' numbering."""
+    if type(cache) is not DynamicCache or cache.offloading or not cache.layers:
+        return None
+    layers: list[Any] = cache.layers
+    if (
+        any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        or layers[-1].get_seq_length()
+    ):
+        return None
+    number = next(number for number, layer in enumerate(layers) if not layer.get_seq_length())
+    own = {vars(module).get("layer_idx") for module in (block, *block.children())} - {None}
+    return number if own == {number} else None
+
+
+def call(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], cache: Any, layer: int) -> Any:
+    """`run(*args, **kwargs)`, among which is `cache`. If it raises `NeedsTheCache`, that is as it was."""
+    deferred = _Deferred()
+    result = run(
+        *(deferred if each is cache else each for each in args),
+        **{name: deferred if each is cache else each for name, each in kwargs.items()},
+    )
+    if len(deferred.updates) > 1 or (isinstance(result, tuple) and any(each is deferred for each in result)):
+        raise NeedsTheCache
+    for keys, values in deferred.updates:
+        cache.update(keys, values, layer)
+    return result
