@@ -62,7 +62,7 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     results = json.loads((tmp_path / "times.json").read_text())["results"]
     peers = dict.fromkeys(["QuantLinear", "QuantMLP", "quantize_model"], "bf16")
     peers |= {"ball_query": "cdist + topk", "radius_graph": "cKDTree", "knn": "cKDTree", "SetAbstraction": "grouped"}
-    peers |= {"chamfer_distance": "cdist"}
+    peers |= {} if GPU else {"QuantLinear": "float32"}
     if GPU:  # SciPy runs only beside the CPU's kernels, which leaves radius_graph without a peer
         peers |= {"knn": "cdist + topk", "radius_graph": "onepass"}
     for name in set(run.OPS) - {"models"}:  # which has nothing quick

@@ -58,6 +58,13 @@ def test_computed_and_given_scales(on, dtype, per):
             )
 
 
+@pytest.mark.parametrize("N, dtype", [(2056, torch.int8), (12288, torch.float8_e4m3fn)])
+def test_long_rows_that_are_no_power_of_two(on_triton, N, dtype):
+    x = on_triton.randn(3, N + 8, dtype=torch.bfloat16)[:, :N]
+    x[1, -1] = 90
+    check(x, dtype, "row")
+
+
 @pytest.mark.parametrize("per", ["tensor", "row"])
 def test_rows_too_long_to_hold(on, per):
     check(on.randn(2, 40001, dtype=torch.bfloat16), torch.float8_e4m3fn, per)

@@ -20,7 +20,14 @@ def rotated(x, size):
 
 
 @pytest.mark.parametrize(
-    ("size", "N", "dtype"), [(4, 12, torch.int8), (64, 576, torch.float8_e4m3fn), (256, 768, torch.int8)]
+    ("size", "N", "dtype"),
+    [
+        (4, 12, torch.int8),
+        (64, 576, torch.float8_e4m3fn),
+        (256, 768, torch.int8),
+        (64, 4160, torch.int8),
+        (16, 48, torch.int8),
+    ],
 )
 def test_rows(on, size, N, dtype):
     x = on.randn(5, N + 8)[:, 8:]

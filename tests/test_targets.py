@@ -52,6 +52,7 @@ def test_every_kernel_compiles(arch):
     assert {kernel["name"] for kernel in built} == {
         "norm_forward", "norm_split", "norm_backward", "norm_row_sums", "norm_parameter_grads", "activation_forward",
         "activation_backward", "activation_codes", "quant_encode", "quant_decode", "quant_tile_maxima", "quant_scales",
+        "quant_encode_row",
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
         "farthest_held", "farthest_pruned", "list_pool", "list_gather", "list_scatter", "rotary",
@@ -121,6 +122,7 @@ def _families():
     both_ways(lambda x, gate: onepass.add_rms_norm(x, x.float(), 2048, gate=gate)[0], x, gate)
     onepass.rms_norm(_empty(2, 65536), 65536, quantize_to=torch.float8_e4m3fn)
     onepass.quantize(x, torch.int8, rotation=256)
+    onepass.quantize(_empty(8, 14336), torch.int8, rotation=64)
     onepass.swiglu(x, x, quantize_to=torch.int8)
     both_ways(onepass.geglu, *(_empty(100001, dtype=torch.float16) for _ in range(2)))
     both_ways(onepass.gelu, _empty(100001, dtype=torch.float64))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import onepass
+from onepass.bench import cpu_layers
 from onepass.bench.case import (
     FP8_ERROR,
     Case,
@@ -91,8 +92,11 @@ def linear_race(M: int, N: int, K: int, dtype: torch.dtype, rank: int, device: t
 
 
 def linear(device: torch.device, quick: bool) -> Iterator[Case]:
+    if device.type == "cpu":
+        yield from cpu_layers.cases(quick)
+        return
     large = [(4608, 3072, 3072), (4096, 4096, 4096), (4608, 12288, 3072), (4608, 3072, 12288), (8192, 8192, 8192)]
-    shapes = (large if device.type == "cuda" else [(256, 768, 768)])[: 1 if quick else None]
+    shapes = large[: 1 if quick else None]
     for shape in shapes:
         yield Case("QuantLinear", label(shape, INT8), partial(linear_race, *shape, INT8, 0, device))
     for dtype in FP8, INT8:

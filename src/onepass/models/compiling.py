@@ -87,11 +87,12 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
         else:
             generation.speed_up(generator, quantize_head)
             report.swapped[name] = "on a GPU, generate replays a captured step" + ", with an INT8 head" * quantize_head
-    if not report.swapped and not report.left:
-        report.left[""] = "it has no generate, and no repeated blocks with 8-bit layers: call quantize_model first"
+    found = report.swapped | report.left
     for name, whole in _whole_models(model).items():
-        if name not in report.swapped | report.left and not _is_taken(whole, "_replays"):
+        if name not in found and not _is_taken(whole, "_replays"):
             report._replays.append(replaying.speed_up(whole))
             report.swapped[name] = "on a GPU, repeated calls that are bound by the host replay a CUDA graph"
+    if not found:
+        report.left[""] = "it has no generate, and no repeated blocks with 8-bit layers: call quantize_model first"
     report._classes = {name: type(model.get_submodule(name)).__name__ for name in report.swapped | report.left}
     return report

@@ -7,6 +7,7 @@ from numba import types
 
 from onepass.quant.constants import LEAST_SCALE, NAN_CODE, Group
 from onepass.quant.formats import Encoding, Format
+from onepass.runtime.cpu.lanes import LANES, exchanged, load, peek, poke, store
 from onepass.runtime.cpu.math import (
     bits_of,
     by_type,
@@ -15,7 +16,6 @@ from onepass.runtime.cpu.math import (
     i16,
     i32,
     inline,
-    like,
     outline,
     round_to_small_float,
     row,
@@ -84,9 +84,15 @@ def encode_run(source: Any, scale: Any, target: Any, encoding: Encoding) -> None
 @outline
 def rotate(values: Any, size: int) -> None:
     """The rotation of `constants.py`, in place."""
-    for start in range(0, len(values) if size > 1 else 0, 4):
-        _rotate_fours(row(values, start, 1, 4), 1)
-    stride = 4
+    for start in range(0, len(values) if size > 1 else 0, LANES):  # the steps within a vector
+        x = load(values, start, 0)
+        pairs = x + exchanged(x, 1)
+        x = (pairs + exchanged(pairs, 2)) * 0.5 - x
+        if size > 4:
+            pairs = x + exchanged(x, 4)
+            x = (pairs + exchanged(pairs, 8)) * 0.5 - x
+        store(values, start, x)
+    stride = LANES
     while stride < size:
         for start in range(0, len(values), 4 * stride):
             _rotate_fours(row(values, start, 1, 4 * stride), stride)
@@ -97,9 +103,13 @@ def rotate(values: Any, size: int) -> None:
 def _rotate_fours(values: Any, stride: int) -> None:
     a, b = row(values, 0, stride, stride), row(values, 1, stride, stride)
     c, d = row(values, 2, stride, stride), row(values, 3, stride, stride)
-    for i in range(stride):
-        half = ((a[i] + b[i]) + (c[i] + d[i])) * like(0.5, a[i])
-        a[i], b[i], c[i], d[i] = half - a[i], half - b[i], half - c[i], half - d[i]
+    for i in range(0, stride, LANES):
+        w, x, y, z = peek(a, i), peek(b, i), peek(c, i), peek(d, i)
+        half = ((w + x) + (y + z)) * 0.5
+        poke(a, i, half - w)
+        poke(b, i, half - x)
+        poke(c, i, half - y)
+        poke(d, i, half - z)
 
 
 @outline

@@ -14,6 +14,7 @@ from onepass.quant.arguments import QuantizeArgs, QuantizeResults
 from onepass.quant.constants import LEAST_SCALE, ROW, Group
 from onepass.quant.formats import format_of
 from onepass.quant.gpu_math import decode, largest_magnitude, quotient, rotate, scale_for
+from onepass.quant.gpu_rows import quant_encode_row
 from onepass.quant.matrix import Sizes, matrix_sizes, width, with_dense_rows
 from onepass.runtime import device, layout
 from onepass.runtime.gpu import tiling
@@ -59,12 +60,11 @@ def _encode_tile(
         scale = measured if GROUP_ROWS > 1 else measured[:, None]
     else:
         scale = _read_scales(scales, live, GROUP_ROWS)
-    if MEASURE and ROTATION > 1:  # rotated values are rounded already, so an exact quotient would add nothing
-        tl.store(codes, gpu_math.encode_scaled(values, scale, FORMAT, NATIVE), mask)
-    else:
-        tl.store(codes, gpu_math.encode(quotient(values, scale, MEASURE), FORMAT, NATIVE, MEASURE), mask)
     if MEASURE:
+        tl.store(codes, gpu_math.encode_measured(values, scale, FORMAT, NATIVE, ROTATION), mask)
         tl.store(scales, measured, live & (rows % GROUP_ROWS == 0))
+    else:
+        tl.store(codes, gpu_math.encode(quotient(values, scale, False), FORMAT, NATIVE, False), mask)
 
 
 @triton.jit
@@ -192,19 +192,14 @@ class _Conversion(NamedTuple):
 def _kernel(kind: _Conversion, tiles: tiling.Tiling, align: int, measure: bool | None) -> Kernel:
     """With None for `measure`, the decoder."""
     gpu = device.facts(kind.device)
-    encoding: dict[str, Any] = {} if measure is None else {"MEASURE": measure}
-    return Kernel(
-        quant_encode if encoding else quant_decode,
-        kind.device,
-        **tiles.constants,
-        ALIGN=align,
-        GROUP_ROWS=kind.group.rows,
-        GROUP_COLS=kind.group.cols,
-        FORMAT=format_of(kind.dtype),
-        NATIVE=plan.native_encode(gpu) if encoding else plan.native_decode(gpu),
-        ROTATION=kind.rotation,
-        **encoding,
-    )
+    native = plan.native_decode(gpu) if measure is None else plan.native_encode(gpu)
+    constants = {**tiles.constants, "ALIGN": align, "FORMAT": format_of(kind.dtype), "NATIVE": native}
+    if isinstance(tiles, plan.Pieces):
+        return Kernel(quant_encode_row, kind.device, **constants, ROTATION=kind.rotation)
+    constants |= {"GROUP_ROWS": kind.group.rows, "GROUP_COLS": kind.group.cols, "ROTATION": kind.rotation}
+    if measure is None:
+        return Kernel(quant_decode, kind.device, **constants)
+    return Kernel(quant_encode, kind.device, **constants, MEASURE=measure)
 
 
 def _converting(kind: _Conversion, tiles: tiling.Tiling, sizes: Sizes, measure: bool | None) -> Launch:

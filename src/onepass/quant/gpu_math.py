@@ -91,6 +91,17 @@ def encode_scaled(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: 
 
 
 @triton.jit
+def encode_measured(
+    x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, ROTATION: tl.constexpr
+) -> tl.tensor:
+    """`quantize`'s codes. Rotated values are rounded already, so an exact quotient would add nothing to them."""
+    if ROTATION > 1:
+        return encode_scaled(x, scale, FORMAT, NATIVE)
+    else:
+        return encode(quotient(x, scale, True), FORMAT, NATIVE, True)
+
+
+@triton.jit
 def as_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """In Triton's own type, for a chip that has it."""
     return codes.to(tl.float8e4nv if FORMAT.name == "e4m3" else tl.float8e5, bitcast=True)

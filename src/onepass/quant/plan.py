@@ -1,11 +1,25 @@
 """Launch configurations for the conversion kernels."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from onepass.quant.constants import Group
 from onepass.runtime.device import Device
 from onepass.runtime.gpu.tiling import Tiling, elementwise
-from onepass.runtime.layout import next_power_of_2
+from onepass.runtime.layout import cdiv, next_power_of_2
 
 _LONGEST_HELD_ROW = 32768  # 32 values for each of 1024 threads
+
+
+@dataclass(frozen=True)
+class Pieces(Tiling):
+    """One row, whose `block` is held as `chunks` pieces."""
+
+    chunks: int
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"BLOCK": self.block // self.chunks, "CHUNKS": self.chunks, "num_warps": self.warps}
 
 
 def native_encode(gpu: Device) -> bool:
@@ -32,6 +46,9 @@ def measure_and_encode(N: int, group: Group, gpu: Device) -> Tiling | None:
     if group.rows > 1:
         return Tiling(group.rows, group.cols, 256 // gpu.warp, reason)
     block = group.cols or max(16, next_power_of_2(N))
+    threads = max(128, block // (64 if gpu.sm >= 90 else 32))
+    if block >= 4096 and N % 8 == 0 and (chunks := cdiv(N, 8 * threads)) * 8 * threads < block:
+        return Pieces(1, chunks * 8 * threads, threads // gpu.warp, "each row is read once and held in pieces", chunks)
     threads = max(128, block // 32)
     return Tiling(max(1, 4096 // block), block, threads // gpu.warp, reason)
 

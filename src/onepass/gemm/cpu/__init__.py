@@ -20,7 +20,7 @@ def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callabl
     w = operand_of(args.w, strides.w, scaled, Group(*args.w_group))
     M, step = results.out.shape[:-1].numel(), a.group.cols or w.group.cols or panels.PANEL
     problem = Problem(M, step, a, w, epilogue_of(args, results.out, strides))
-    if a.kind == INTEGER_CODES and M >= integers.ROWS:
+    if a.kind == INTEGER_CODES and M >= integers.LEAST_ROWS:
         return expect_writes(integers.bind(args, results, problem), results)
     fill = few_rows.bind(args, results, problem) if M <= few_rows.MOST_ROWS else panels.bind(problem)
     return expect_writes(fill, results)

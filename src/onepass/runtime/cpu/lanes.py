@@ -210,6 +210,13 @@ def splat(_: Any, value: Any) -> Any:
     return _Lanes(value)(value), lambda context, builder, _, args: _spread(builder, args[0])
 
 
+@intrinsic(prefer_literal=True)
+def exchanged(_: Any, values: Any, distance: Any) -> Any:
+    """Each lane gets the one whose number differs in the bit `distance`, which must be a constant."""
+    order = ir.Constant(_vector(_I32), [lane ^ distance.literal_value for lane in range(LANES)])
+    return values(values, distance), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
+
+
 def _lesser(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
