@@ -702,3 +702,11 @@ def test_blocks_that_are_alike_are_checked_once_and_others_on_their_own(monkeypa
     report = onepass.quantize_model(model, torch.int8, min_features=16)
     assert checked == [model.model.layers[0], model.model.layers[2]] and len(blocks_of(model)) == 3
     assert "something other" in report.left["model.layers.2"] and error(output(model, args), true) < 0.2
+
+
+def test_a_video_transformers_patch_embedding_is_the_same_convolution():
+    model = nn.ModuleDict({"patch_embedding": nn.Conv3d(3, 16, (1, 2, 3), (1, 2, 3)), "layer": nn.Linear(16, 16)})
+    x, conv = torch.randn(2, 3, 4, 5, 7), model["patch_embedding"]
+    true = F.conv3d(x.double(), conv.weight.double(), conv.bias.double(), conv.stride)
+    assert "a matrix product" in onepass.quantize_model(model, torch.int8, min_features=16).swapped["patch_embedding"]
+    assert conv(x).shape == true.shape and (conv(x) - true).abs().max() < 1e-5

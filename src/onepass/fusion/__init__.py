@@ -43,6 +43,8 @@ def rewrite(graph: fx.Graph) -> Counter[str]:
     for name, rule in _RULES.items():
         counts[name] = rule(graph)
         graph.eliminate_dead_code()
+    quantizers.gather_rows(graph)
+    graph.eliminate_dead_code()
     graph.lint()
     return counts
 

@@ -1,8 +1,10 @@
 """The rules that quantise an input once for all its GEMMs, and in the epilogue of the GEMM that makes it."""
 
 import operator
+from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import Node
 
@@ -25,6 +27,23 @@ def replace(quantizer: Node, codes: Node, scale: Node) -> None:
     for index, new in enumerate((codes, scale)):
         for result in nodes.results(quantizer, index):
             result.replace_all_uses_with(new)
+
+
+def _has_even_rows(tensor: Any) -> bool:
+    """Whether its rows are dense, and one stride apart."""
+    leading = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    steps = [(size, stride) for size, stride in leading if not nodes.same(size, 1)]
+    spans = (nodes.same(outer, size * stride) for (_, outer), (size, stride) in pairwise(steps))
+    return nodes.same(tensor.stride(-1), 1) and all(spans)
+
+
+def gather_rows(graph: fx.Graph) -> None:
+    """A quantiser would copy any other rows. Inductor copies faster, and can join that to the pass before."""
+    for quantizer in nodes.with_target(graph, nodes.QUANTIZE):
+        input: Any = arguments(quantizer).input
+        if nodes.value(input).dim() > 1 and not _has_even_rows(nodes.value(input)):
+            dense = nodes.add_call(quantizer, nodes.aten.clone.default, input, memory_format=torch.contiguous_format)
+            quantizer.replace_all_uses_with(nodes.add_call(quantizer, nodes.QUANTIZE, dense, *quantizer.args[1:]))
 
 
 def share(graph: fx.Graph) -> int:

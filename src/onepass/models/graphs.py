@@ -83,11 +83,9 @@ class Snapshot:
         seen: dict[int, Any] = {}
         self._fingerprint = _state(model, seen)
         self._tensors = [each for each in seen.values() if isinstance(each, Tensor)]
-        self._containers = [
-            each.values() if isinstance(each, dict) else each
-            for each in seen.values()
-            if isinstance(each, (dict, list, set))
-        ]
+        containers = [each for each in seen.values() if isinstance(each, (dict, list, set))]
+        self._empty = [each for each in containers if not each]  # as most are: each module has a dozen for hooks
+        self._containers = [each.values() if isinstance(each, dict) else each for each in containers if each]
         method = weakref.WeakMethod(freed)  # its owner holds this, and should go with the model
 
         def report(_: object) -> None:
@@ -100,7 +98,12 @@ class Snapshot:
 
     def _now(self) -> list[Any]:
         members = map(id, chain.from_iterable(self._containers))
-        return [*members, *map(Tensor.data_ptr, self._tensors), *map(pytorch.write_count, self._tensors)]
+        return [
+            any(self._empty),
+            *members,
+            *map(Tensor.data_ptr, self._tensors),
+            *map(pytorch.write_count, self._tensors),
+        ]
 
     def matches(self, model: nn.Module) -> bool:
         return self._now() == self._identities or fingerprint(model) == self._fingerprint
@@ -147,7 +150,7 @@ def rehearse_in_a_capture(function: Callable[[], Any], device: torch.device) -> 
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
@@ -155,7 +158,7 @@ def capture(
     function: Callable[[], Result], device: torch.device, pool: Any = None, warm_up: Callable[[], Any] | None = None
 ) -> Callable[[], Result]:
     """A replay of `function`, which runs once first. Each replay overwrites the last result of its memory `pool`."""
-    graph, stream, current = torch.cuda.CUDAGraph(), _side_stream(device), torch.cuda.current_stream(device)
+    graph, stream, current = torch.cuda.CUDAGraph(), side_stream(device), torch.cuda.current_stream(device)
     stream.wait_stream(current)
     with torch.cuda.device(device), torch.cuda.stream(stream):
         (warm_up or function)()  # which compiles kernels and makes workspaces

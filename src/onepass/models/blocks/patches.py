@@ -1,4 +1,4 @@
-"""A vision transformer's patch embedding, as the GEMM that it is."""
+"""An image or video transformer's patch embedding, as the GEMM that it is."""
 
 from typing import Any
 
@@ -13,13 +13,16 @@ def _as_gemm(conv: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
 
     The result lies channels last, as the tokens that are made of it should. Pickles name this function.
     """
-    if len(args) != 1 or kwargs or args[0].dim() != 4 or args[0].shape[1] != conv.in_channels:
+    dims = len(conv.kernel_size)
+    if len(args) != 1 or kwargs or args[0].dim() != dims + 2 or args[0].shape[1] != conv.in_channels:
         return None
-    (input,), (height, width), weight = args, conv.kernel_size, conv.weight.flatten(1)
-    patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
+    (patches,), weight = args, conv.weight.flatten(1)
+    for dim, size in enumerate(conv.kernel_size, 2):
+        patches = patches.unfold(dim, size, size)
+    patches = patches.movedim(1, dims + 1).flatten(dims + 1)
     if padding := -weight.shape[1] % 8:  # tensor cores want whole 16 bytes
         patches, weight = F.pad(patches, (0, padding)), F.pad(weight, (0, padding))
-    return F.linear(patches, weight, conv.bias).permute(0, 3, 1, 2)
+    return F.linear(patches, weight, conv.bias).movedim(-1, 1)
 
 
 class PatchConv2d(nn.Conv2d):
@@ -34,10 +37,13 @@ class PatchConv2d(nn.Conv2d):
 def swap_patches(module: nn.Module) -> list[str]:
     """The names of the children of `module` that now run as a GEMM."""
     names = []
-    for name, conv in module.named_children() if "PatchEmbed" in type(module).__name__ else ():
-        if type(conv) is not nn.Conv2d or has_foreign_forward(conv):
+    conv: Any
+    for name, conv in module.named_children():
+        embeds = "PatchEmbed" in type(module).__name__ or (name == "patch_embedding" and type(conv) is nn.Conv3d)
+        if not embeds or type(conv) not in (nn.Conv2d, nn.Conv3d):
             continue
-        if (conv.stride, conv.padding, conv.dilation, conv.groups) == (conv.kernel_size, (0, 0), (1, 1), 1):
+        dense = set(conv.padding) == {0} and set(conv.dilation) == {1} and conv.groups == 1
+        if dense and conv.stride == conv.kernel_size and not has_foreign_forward(conv):
             swap(conv, _as_gemm)
             names.append(name)
     return names

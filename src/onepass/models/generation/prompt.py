@@ -7,8 +7,11 @@ stand-in, which keeps its update and ignores the number, and the real cache take
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from onepass.models import graphs
 
 
 class NeedsTheCache(Exception):
@@ -20,7 +23,7 @@ class _Deferred(DynamicCache):
         self.updates: list[tuple[Tensor, Tensor]] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.updates.append((key_states, value_states))
+        self.updates.append((key_states.contiguous(), value_states.contiguous()))  # or the cache copies them slowly
         return key_states, value_states  # as an empty layer does
 
     @property
@@ -53,5 +56,8 @@ def call(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any],
     if len(deferred.updates) > 1 or (isinstance(result, tuple) and any(each is deferred for each in result)):
         raise NeedsTheCache
     for keys, values in deferred.updates:
+        if keys.is_cuda:  # a sliding layer starts with a blocking copy, which would wait for the block's kernels
+            with torch.cuda.stream(graphs.side_stream(keys.device)):
+                cache.layers[layer].lazy_initialization(keys, values)
         cache.update(keys, values, layer)
     return result
