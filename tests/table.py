@@ -53,7 +53,7 @@ def _solve(x, gamma, beta):
     return output
 
 
-_GEMM = {"triton": ("gemm_",), "numba": ("gemm_decode", "torch.mm", "gemm_accumulate", "gemm_finish")}
+_GEMM = {"triton": ("gemm_",), "numba": ("gemm_many_rows",)}
 
 
 def _norm(name, call, *shapes):

@@ -200,7 +200,7 @@ def test_random_problems(on):
         check(a, w, on.randn(rows), activation=activation, quantize_to=rng.choice([None, dtype]), **extras)
 
 
-def test_panels_on_the_cpu():
+def test_many_blocks_on_the_cpu():
     on = Place("numba", "cpu")
     a, w = operand(on, 1030, 1100, per=(1, 128)), operand(on, 2200, 1100, per=(128, 128))
     check(a, w, on.randn(2200), activation="geglu", residual=on.randn(1030, 1100), quantize_to=INT8)
@@ -255,10 +255,13 @@ for M, N, K in (4, 1, 1), (5, 3, 63), (7, 131, 1100), (130, 257, 192), (601, 130
         operands = [onepass.Quantized(x, torch.ones(()), "tensor") for x in (a, w)]
         got = onepass.scaled_linear(*operands, out_dtype=torch.int32)
         assert torch.equal(got.long(), a.long() @ w.long().T), (M, N, K, pool)
+    a, w = (onepass.quantize(torch.randn(rows, K)) for rows in (M + 9, N))
+    true = onepass.dequantize(a, torch.float64) @ onepass.dequantize(w, torch.float64).T
+    assert (onepass.scaled_linear(a, w) - true).norm() < 1e-6 * true.norm()
 print(onepass.explain(onepass.scaled_linear, *operands).calls[0].kernels[0].name)
 """
     older = {} if features is None else {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    assert python(code, **older) == ["gemm_integers"]
+    assert python(code, **older) == ["gemm_many_rows"]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +277,7 @@ print(onepass.explain(onepass.scaled_linear, *operands).calls[0].kernels[0].name
 def test_the_integer_gemm_compiles_to_each_cpus_own_instruction(triple, features, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    chosen, module = instructions.best(features.split(",")), ir.Module()
+    chosen, module = instructions.best(instructions.INTEGERS, features.split(",")), ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 9), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
     instructions.pack_square(builder, chosen, *function.args[:4])

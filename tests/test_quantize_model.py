@@ -699,7 +699,7 @@ def test_blocks_that_are_alike_are_checked_once_and_others_on_their_own(monkeypa
     model.model.layers[2].residual_multiplier = 0.5
     true, checked, verify = exact(model, args), [], blocks.verify
     monkeypatch.setattr(blocks, "verify", lambda block, plan: checked.append(block) or verify(block, plan))
-    report = onepass.quantize_model(model, torch.int8, min_features=16)
+    report = onepass.quantize_model(model, torch.int8, min_features=16, rotate=False)
     assert checked == [model.model.layers[0], model.model.layers[2]] and len(blocks_of(model)) == 3
     assert "something other" in report.left["model.layers.2"] and error(output(model, args), true) < 0.2
 

@@ -19,7 +19,7 @@ from onepass.runtime.cpu.rows import release, row_at, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
-MOST_ROWS = 12
+MOST_ROWS, MOST_INTEGER_ROWS = 6, 3
 
 
 @by_type
