@@ -132,3 +132,25 @@ def test_bert_with_padding_is_replayed():
         got, true = (each(hub_models.IDS, attention_mask=mask).logits for each in (model, plain))
         assert hub_models.error(got, true) < 0.05
     assert REPLAYED in str(report)
+
+
+class Repeated(nn.Module):
+    """Which, like transformers with its masks, gives its blocks other arguments during a capture."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Small() for _ in range(2))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x, 1.0 if torch.cuda.is_current_stream_capturing() else 1)["y"]
+        return x
+
+
+@pytest.mark.gpu
+def test_nothing_is_compiled_during_a_capture():
+    plain = Repeated().eval()
+    for block in plain.blocks:
+        block.layer = onepass.nn.QuantLinear(nn.Linear(16, 16, device="cuda"), torch.int8)
+    report, x = onepass.compile(model := copy.deepcopy(plain)), torch.randn(3, 16, device="cuda")
+    assert all(hub_models.error(model(x), plain(x)) < 0.02 for _ in range(5)) and REPLAYED in str(report)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from itertools import chain
+from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -93,20 +94,15 @@ class Snapshot:
                 alive()
 
         self._watches = [weakref.ref(each.untyped_storage(), report) for each in self._tensors]
-        self._held = list(chain.from_iterable(self._containers))  # so that nothing else gets their ids
-        self._identities = self._now()
+        self._members, self._numbers = list(chain.from_iterable(self._containers)), self._measured()
 
-    def _now(self) -> list[Any]:
-        members = map(id, chain.from_iterable(self._containers))
-        return [
-            any(self._empty),
-            *members,
-            *map(Tensor.data_ptr, self._tensors),
-            *map(pytorch.write_count, self._tensors),
-        ]
+    def _measured(self) -> list[int | None]:
+        tensors = [*map(Tensor.data_ptr, self._tensors), *map(pytorch.write_count, self._tensors)]
+        return [any(self._empty), *map(len, self._containers), *tensors]
 
     def matches(self, model: nn.Module) -> bool:
-        return self._now() == self._identities or fingerprint(model) == self._fingerprint
+        same = all(map(is_, chain.from_iterable(self._containers), self._members))
+        return (same and self._measured() == self._numbers) or fingerprint(model) == self._fingerprint
 
 
 def _reads_a_number(operator: Any) -> bool:
@@ -164,7 +160,8 @@ def capture(
         (warm_up or function)()  # which compiles kernels and makes workspaces
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
-            result = function()
+            with torch.compiler.set_stance("eager_on_recompile"):  # as compiling would break the capture
+                result = function()
         finally:
             graph.capture_end()
             current.wait_stream(stream)

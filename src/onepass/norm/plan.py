@@ -55,6 +55,8 @@ class Load(NamedTuple):
 def forward(M: int, N: int, itemsize: int, rotation: int = 1) -> ForwardPlan | None:
     """None for a row that is split. M has no say in the arithmetic, so a row's result cannot depend on its batch."""
     if held := held_rows(N, itemsize):
+        if rotation > 1 and itemsize == 2 and 2048 < N <= 10240:  # idle registers would be rotated too
+            held = cut_rows(N, next_power_of_2(cdiv(N, 40)), 8, least_threads=64)
         if held.block < rotation:  # a piece must hold whole groups
             held = cut_rows(N, rotation * itemsize // 16, 16 // itemsize)
         tile = ForwardTile(**asdict(held), spares_cache=M * N * itemsize <= _CACHED_RESULT)

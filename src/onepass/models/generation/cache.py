@@ -8,16 +8,26 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 
-def is_plain(cache: Any) -> bool:
-    """Whether it holds nothing but the keys and values of each layer, on their device."""
+def is_simple(cache: Any) -> bool:
+    """Whether it takes nothing but the keys and values of each layer, and keeps them on their device."""
     if type(cache) is not DynamicCache or cache.offloading or not cache.layers:
         return False
     layers: list[Any] = cache.layers
     kinds = DynamicLayer, DynamicSlidingWindowLayer
-    return all(
-        type(layer) in kinds and layer.is_initialized and layer.keys.dim() == 4 and not getattr(layer, "record_past", 0)
-        for layer in layers
-    )
+    return all(type(layer) in kinds and not getattr(layer, "record_past", False) for layer in layers)
+
+
+def is_plain(cache: Any) -> bool:
+    """Whether it is simple, and every layer has been updated."""
+    return is_simple(cache) and all(layer.is_initialized and layer.keys.dim() == 4 for layer in cache.layers)
+
+
+def fill(layer: Any, keys: Tensor, values: Tensor, length: int) -> None:
+    """Make a layer what it would be after its own updates with the first `length` of these, of which it gets views."""
+    count = min(length, layer.sliding_window - 1) if layer.is_sliding else length
+    layer.keys, layer.values = keys.narrow(2, length - count, count), values.narrow(2, length - count, count)
+    if layer.is_sliding:
+        layer.cumulative_length = length
 
 
 class _Layer(StaticLayer):
@@ -66,12 +76,8 @@ class FixedCache:
         """Make `cache` what it would be after its own updates to `length` tokens."""
         self._owner, self._views = weakref.ref(cache), []
         for ours, theirs in zip(self._layers, cache.layers, strict=True):
-            count = min(length, theirs.sliding_window - 1) if theirs.is_sliding else length
-            theirs.keys = keys = ours.keys.narrow(2, length - count, count)
-            theirs.values = values = ours.values.narrow(2, length - count, count)
-            self._views.append((keys, values))
-            if theirs.is_sliding:
-                theirs.cumulative_length = length
+            fill(theirs, ours.keys, ours.values, length)
+            self._views.append((theirs.keys, theirs.values))
 
     def release(self) -> None:
         """Give the cache that it holds copies of its own."""

@@ -5,13 +5,15 @@ stand-in, which keeps its update and ignores the number, and the real cache take
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache
 
 from onepass.models import graphs
+from onepass.models.generation.cache import fill, is_simple
 
 
 class NeedsTheCache(Exception):
@@ -23,7 +25,10 @@ class _Deferred(DynamicCache):
         self.updates: list[tuple[Tensor, Tensor]] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.updates.append((key_states.contiguous(), value_states.contiguous()))  # or the cache copies them slowly
+        if key_states.dim() != 4 or value_states.dim() != 4:
+            raise NeedsTheCache
+        keys, values = (each.clone(memory_format=torch.contiguous_format) for each in (key_states, value_states))
+        self.updates.append((keys, values))
         return key_states, value_states  # as an empty layer does
 
     @property
@@ -33,15 +38,9 @@ class _Deferred(DynamicCache):
 
 def layer_to_fill(block: nn.Module, cache: Any) -> int | None:
     """The first empty layer of a cache of only keys and values, if that is the block's by transformers' numbering."""
-    if type(cache) is not DynamicCache or cache.offloading or not cache.layers:
+    if not is_simple(cache) or cache.layers[-1].is_initialized:
         return None
-    layers: list[Any] = cache.layers
-    if (
-        any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-        or layers[-1].get_seq_length()
-    ):
-        return None
-    number = next(number for number, layer in enumerate(layers) if not layer.get_seq_length())
+    number = next(number for number, layer in enumerate(cache.layers) if not layer.is_initialized)
     own = {vars(module).get("layer_idx") for module in (block, *block.children())} - {None}
     return number if own == {number} else None
 
@@ -55,9 +54,10 @@ def call(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any],
     )
     if len(deferred.updates) > 1 or (isinstance(result, tuple) and any(each is deferred for each in result)):
         raise NeedsTheCache
-    for keys, values in deferred.updates:
-        if keys.is_cuda:  # a sliding layer starts with a blocking copy, which would wait for the block's kernels
-            with torch.cuda.stream(graphs.side_stream(keys.device)):
-                cache.layers[layer].lazy_initialization(keys, values)
-        cache.update(keys, values, layer)
+    for keys, values in deferred.updates:  # as `update` would, less a copy of each
+        own = cache.layers[layer]
+        # A sliding layer starts with a blocking copy, which on this stream would wait for the block's kernels.
+        with torch.cuda.stream(graphs.side_stream(keys.device)) if keys.is_cuda and own.is_sliding else nullcontext():
+            own.lazy_initialization(keys, values)
+        fill(own, keys, values, keys.shape[2])
     return result
