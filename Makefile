@@ -11,7 +11,7 @@ TORCH := torch==2.13.0$(if $(filter default,$(FLAVOUR)),,+$(FLAVOUR))
 .PHONY: run test lint
 
 run: .venv/.installed
-	$(BIN)/onepass bench --quick
+	$(BIN)/onepass demo
 
 test: .venv/.tested
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
@@ -26,7 +26,7 @@ lint: .venv/.tested
 	@echo "Installing $(TORCH) and onepass into .venv"
 	$(PIP) '$(TORCH)' 2>/dev/null || \
 		$(PIP) '$(TORCH)' $(if $(filter default,$(FLAVOUR)),,--index-url https://download.pytorch.org/whl/$(FLAVOUR))
-	$(PIP) -e .
+	$(PIP) -e '.[models]'
 	touch $@
 
 # PyTorch's CPU build brings no Triton. The tests then use the oldest supported one, to interpret and compile kernels.

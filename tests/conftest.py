@@ -94,6 +94,7 @@ def seeded():
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as a machine with a GPU does")
     parser.addoption("--targets", action="store_true", help="also compile every kernel for every GPU, as CI does")
+    parser.addoption("--sweep", action="store_true", help="also fuse every architecture of test_sweep.py")
     parser.addoption("--rounds", type=int, default=2, help="how many seeds each test of test_stress.py gets")
 
 
@@ -115,5 +116,6 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("slow") and not (GPU or config.getoption("--slow")):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
-        if item.get_closest_marker("targets") and not config.getoption("--targets"):
-            item.add_marker(pytest.mark.skip(reason="needs --targets"))
+        for name in "targets", "sweep":
+            if item.get_closest_marker(name) and not config.getoption(f"--{name}"):
+                item.add_marker(pytest.mark.skip(reason=f"needs --{name}"))

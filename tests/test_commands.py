@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import onepass
-from onepass.bench import conversions, models, plots, run
+from onepass.bench import conversions, demo, models, plots, run
 from onepass.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -71,6 +71,23 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
             result["microseconds"]
         )
         assert result["work"] in output
+
+
+DOWNLOADS = [pytest.mark.slow, pytest.mark.skipif(GPU, reason="it downloads a model")]
+
+
+@pytest.mark.parametrize("online", [pytest.param(True, marks=DOWNLOADS), False])
+def test_the_demo_fits_on_one_screen_with_or_without_a_network(online, tmp_path, monkeypatch):
+    if online:
+        monkeypatch.setattr(demo, "kernels", lambda device: [])
+    else:
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    result = CliRunner().invoke(app, ["demo"], env={"COLUMNS": "80"})
+    output = " ".join(result.stdout.split())
+    assert result.exit_code == 0 and len(result.stdout.splitlines()) <= 24
+    assert ("weights are random" in output) != online and float(re.search(r"embeddings is (\S+)", output)[1]) > 0.99
+    assert online or len(re.findall(r"\d\.\dx", output)) == 5
 
 
 def test_the_report(tmp_path):

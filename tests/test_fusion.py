@@ -12,18 +12,16 @@ from collections import Counter
 
 import hub_models
 import pytest
+import rewriting
 import torch
 import torch.nn.functional as F
 from conftest import GPU
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.decomposition import select_decomp_table
 
 import onepass
 from onepass import fusion
 from onepass.fusion import rotary
 from onepass.nn import QuantLinear, joined
-from onepass.runtime.compat import compiler
 
 DEVICE = "cuda" if GPU else "cpu"
 SHARED, BY_OUTPUTS, EPILOGUE, BY_INPUTS, CODES, NORM, JOINED, COMPLEX, ROTARY = fusion._RULES
@@ -33,14 +31,8 @@ N = 64
 def rewritten(function, *args, dynamic=False, **kwargs):
     """The result by the rewritten graphs, and how often each rule matched."""
     counts = Counter()
-
-    def rewrite(module, inputs):
-        counts.update(fusion.rewrite(module.graph))
-        module.recompile()
-        return module
-
     torch.compiler.reset()
-    backend = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
+    backend = rewriting.as_it_is(lambda graph: counts.update(fusion.rewrite(graph)))
     with torch.no_grad():
         return torch.compile(function, backend=backend, dynamic=dynamic)(*args, **kwargs), +counts
 
@@ -297,22 +289,9 @@ def test_converted_blocks_share_one_compilation_under_plain_torch_compile():
 
 
 @pytest.fixture
-def without_inductor(monkeypatch):
-    """`onepass.compile` runs the rewritten graphs as they are. Gets the counts of each."""
-    counts = []
-
-    def plain(module, inputs, rules):
-        def rewrite(functional, inputs):
-            counts.append(rules(functional.graph))
-            functional.recompile()
-            return functional
-
-        return aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())(module, inputs)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(compiler, "inductor", plain)
-    monkeypatch.setattr(rotary, "DEVICES", (DEVICE,))
-    return counts
+def without_inductor():
+    with rewriting.without_inductor() as counts:
+        yield counts
 
 
 @pytest.mark.filterwarnings("ignore:.*boxed")
@@ -329,3 +308,19 @@ def test_the_blocks_of_a_prompt_share_one_compilation_and_fill_the_cache(without
         results.append([following, *(layer.keys for layer in cache.layers), *(layer.values for layer in cache.layers)])
     assert len(without_inductor) == 1
     assert all(hub_models.error(got, true) < 0.03 for got, true in zip(*results, strict=True))
+
+
+def test_attention_gets_a_mask_whose_rows_are_dense(without_inductor):
+    q, bias, seen = randn(1, 2, 8, 16), randn(8, 8, 2).permute(2, 0, 1)[None], []
+
+    def backend(module, inputs):
+        fusion.compiled(module, inputs, lambda graph: seen.extend(str(node.target) for node in graph.nodes))
+        return module
+
+    with torch.no_grad():
+        got = torch.compile(lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias), backend=backend)(q, bias)
+    true = (q.double() @ q.double().mT / 4 + bias).softmax(-1) @ q.double()
+    assert (
+        (got - true).abs().max() < 1e-4
+    assert any("attention" in name for name in seen) and "aten.clone.default" in seen
+    )

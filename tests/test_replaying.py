@@ -149,8 +149,8 @@ class Repeated(nn.Module):
 
 @pytest.mark.gpu
 def test_nothing_is_compiled_during_a_capture():
-    plain = Repeated().eval()
+    plain = Repeated()
     for block in plain.blocks:
         block.layer = onepass.nn.QuantLinear(nn.Linear(16, 16, device="cuda"), torch.int8)
-    report, x = onepass.compile(model := copy.deepcopy(plain)), torch.randn(3, 16, device="cuda")
+    report, x = onepass.compile(model := copy.deepcopy(plain.eval())), torch.randn(3, 16, device="cuda")
     assert all(hub_models.error(model(x), plain(x)) < 0.02 for _ in range(5)) and REPLAYED in str(report)

@@ -18,6 +18,7 @@ from rich.table import Table
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 import onepass
+from onepass.bench import demo as demonstration
 from onepass.bench import gemm, report, run
 from onepass.checkpoints import pretrained, staging
 from onepass.nn.linear import QuantLinear
@@ -68,6 +69,25 @@ def info() -> None:
     for op in _OPS:
         table.add_row(op, *(name for name, _ in choices))
     console.print(table)
+
+
+@app.command()
+def demo(cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False) -> None:
+    """Time four kernels beside PyTorch, then convert a small model to 8 bits. It downloads 90 MB."""
+    console, device = Console(highlight=False, markup=False), torch.device("cpu") if cpu else _devices()[0]
+    console.print(f"onepass {onepass.__version__} on {report.device_name(device)}, PyTorch {torch.__version__}")
+    with Console(stderr=True).status("Compiling kernels, which later runs will find cached", refresh_per_second=1):
+        results = list(demonstration.kernels(device))
+    console.print(report.demo_table(results))
+    if find_spec("transformers") is None:
+        console.print("To see a model converted too, install onepass[models].")
+    else:
+        with Console(stderr=True).status(f"Converting {demonstration.MODEL}", refresh_per_second=1):
+            conversion = demonstration.conversion(device)
+        console.print(*demonstration.described(conversion), sep="\n")
+    console.print("\nNext: README.md for your own model, and `onepass bench` for the full tables.")
+    if not all(result.right for result in results):
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -25,7 +25,7 @@ _COMPOSED: dict[str, passes.Function] = {
 }
 
 
-def _race(name: str, mode: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Race:
+def race(name: str, mode: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Race:
     ours, eager, gated = getattr(onepass, name), _EAGER[name], name not in _COMPOSED
     inputs: list[Tensor] = [torch.randn(shape, dtype=dtype, device=device) for _ in range(1 + gated)]
     if mode == "codes":
@@ -41,7 +41,7 @@ def cases(name: str, device: torch.device, quick: bool) -> Iterator[Case]:
     for mode in ["forward", "backward"] if gpu else ["both"]:
         for shape, dtype in _SIZES[: 1 if quick else 2 + gpu]:
             yield Case(
-                f"{name} {passes.MODES[mode]}", label(shape, dtype), partial(_race, name, mode, shape, dtype, device)
+                f"{name} {passes.MODES[mode]}", label(shape, dtype), partial(race, name, mode, shape, dtype, device)
             )
     if gpu and not quick and name in ("gelu_tanh", "swiglu"):
-        yield Case(f"{name} to FP8", label(*_SIZES[2]), partial(_race, name, "codes", *_SIZES[2], device))
+        yield Case(f"{name} to FP8", label(*_SIZES[2]), partial(race, name, "codes", *_SIZES[2], device))

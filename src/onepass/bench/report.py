@@ -64,6 +64,19 @@ def tables(results: list[Result]) -> Iterator[Table]:
         yield table
 
 
+def demo_table(results: list[Result]) -> Table:
+    table = Table("Kernel", "Shape", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.caption, table.caption_justify = "Errors are relative, against float64. Times are in µs.", "left"
+    for column in "Error", "PyTorch", "onepass", "Gain":
+        table.add_column(column, justify="right")
+    for result in results:
+        shape, error, ours = _start(result)
+        theirs = result.microseconds.get("PyTorch")
+        gain = "" if theirs is None else f"{theirs / result.microseconds['onepass']:.1f}x"
+        table.add_row(result.work, shape, error, "" if theirs is None else f"{theirs:.1f}", ours, gain)
+    return table
+
+
 def sweep_table(results: list[Result]) -> Table:
     table = _table("The planner's choice, and every candidate, fastest first", "over the best", "candidates, µs")
     for result in results:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from onepass.fusion import complex, epilogues, gemms, norms, quantizers, rotary
+from onepass.fusion import complex, epilogues, gemms, masks, norms, quantizers, rotary
 from onepass.fusion.leftovers import separate_quantizers
 from onepass.fusion.nodes import aten
 from onepass.nn import joined
@@ -50,6 +50,8 @@ def rewrite(graph: fx.Graph) -> Counter[str]:
 
 
 def compiled(module: fx.GraphModule, inputs: Sequence[Any], rules: Callable[[fx.Graph], object], **options: Any) -> Any:
+    masks.make_dense(module.graph)
+    module.recompile()
     return joined.joining(compiler.inductor(module, inputs, rules, **options))
 
 

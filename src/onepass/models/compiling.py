@@ -38,19 +38,22 @@ def _whole_models(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _repeated_blocks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost members of module lists that have a sibling of their class, and hold 8-bit layers."""
+    """The outermost members of module lists that hold 8-bit layers and have a sibling of their class.
+
+    Failing those within it, a lone member with several such layers, which may be called again and again.
+    """
     kinds = [type(child) for child in module.children()] if isinstance(module, (nn.ModuleList, nn.Sequential)) else []
     for name, child in module.named_children():
-        repeated = kinds.count(type(child)) > 1 and not isinstance(child, (nn.ModuleList, QuantLinear))
-        if repeated and any(isinstance(inner, QuantLinear) for inner in child.modules()):
-            yield dotted(path, name), child
-        else:
-            yield from _repeated_blocks(child, dotted(path, name))
+        member = bool(kinds) and not isinstance(child, (nn.ModuleList, QuantLinear))
+        layers = sum(isinstance(inner, QuantLinear) for inner in child.modules()) if member else 0
+        within = [] if layers and kinds.count(type(child)) > 1 else list(_repeated_blocks(child, dotted(path, name)))
+        whole = layers > 1 or (layers and kinds.count(type(child)) > 1)
+        yield from [(dotted(path, name), child)] if whole and not within else within
 
 
-def _is_taken(module: nn.Module, mark: str) -> bool:
-    """Whether its forward has been replaced, other than by an earlier `compile` that left `mark` on it."""
-    return swapping.has_foreign_forward(module) or (swapping.is_swapped(module) and mark not in vars(module))
+def _is_taken(model: nn.Module) -> bool:
+    """Whether its forward has been replaced, other than by an earlier `compile`."""
+    return swapping.has_foreign_forward(model) or (swapping.is_swapped(model) and "_replays" not in vars(model))
 
 
 def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: bool = False) -> Report:
@@ -75,7 +78,7 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
     for name, block in _repeated_blocks(model):
         if "_fusion" in vars(block):
             report.left[name] = "it is fused already, without compiling"
-        elif _is_taken(block, "_dynamic_shapes"):
+        elif swapping.has_foreign_forward(block):
             report.left[name] = "its forward has been replaced"
         else:
             kind = compiled_blocks.speed_up(block, dynamic)
@@ -89,7 +92,7 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
             report.swapped[name] = "on a GPU, generate replays a captured step" + ", with an INT8 head" * quantize_head
     found = report.swapped | report.left
     for name, whole in _whole_models(model).items():
-        if name not in found and not _is_taken(whole, "_replays"):
+        if name not in found and not _is_taken(whole):
             report._replays.append(replaying.speed_up(whole))
             report.swapped[name] = "on a GPU, repeated calls that are bound by the host replay a CUDA graph"
     if not found:
