@@ -320,7 +320,5 @@ def test_attention_gets_a_mask_whose_rows_are_dense(without_inductor):
     with torch.no_grad():
         got = torch.compile(lambda q, bias: F.scaled_dot_product_attention(q, q, q, bias), backend=backend)(q, bias)
     true = (q.double() @ q.double().mT / 4 + bias).softmax(-1) @ q.double()
-    assert (
-        (got - true).abs().max() < 1e-4
+    assert (got - true).abs().max() < 1e-4
     assert any("attention" in name for name in seen) and "aten.clone.default" in seen
-    )

@@ -95,6 +95,20 @@ def product(shape: Shape, dtype: torch.dtype, per: str, device: torch.device) ->
     return Race(ours, lambda: _error(ours(), a, w), one_rounding(BF16), peers, least)
 
 
+def _by_blocks(shape: Shape, device: torch.device) -> Race:
+    """DeepSeek's scales: (128, 128) for the weight, and (1, 128) for the input."""
+    M, N, K = shape
+    x, weight = _random(M, K, device), _random(N, K, device)
+    a, w = onepass.quantize(x, FP8, (1, 128)), onepass.quantize(weight, FP8, (128, 128))
+    scales = a.scale.T.contiguous().T, w.scale.T
+    peers: dict[str, Any] = {
+        "bf16": lambda: bound(F.linear, x, weight),
+        "eager": lambda: partial(torch._scaled_mm, a.codes, w.codes.T, *scales, out_dtype=BF16),
+    }
+    ours = partial(onepass.scaled_linear, a, w)
+    return Race(ours, lambda: _error(ours(), a, w), one_rounding(BF16), peers)
+
+
 def _with_quantising(shape: Shape, device: torch.device) -> Race:
     M, N, K = shape
     x, weight = _random(M, K, device), _random(N, K, device)
@@ -156,6 +170,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if quick or device.type == "cpu":
         return
     for shape in SHAPES[4], SHAPES[6]:
+        yield Case("scaled_linear, per (128, 128)", label(shape, FP8), partial(_by_blocks, shape, device))
         yield Case("quantize + scaled_linear", label(shape, INT8), partial(_with_quantising, shape, device))
     for dtype in FP8, INT8:
         yield Case("bias + GELU + quantize", label(SHAPES[6], dtype), partial(_fused, SHAPES[6], dtype, device))

@@ -11,7 +11,7 @@ from onepass.fusion.nodes import aten, calls, value
 from onepass.fusion.pairs import Rotation
 from onepass.rotary.segments import NO_NORM, rotary
 
-DEVICES = ("cuda",)  # on a CPU there is no such kernel, and Inductor's code is good
+DEVICES = ("cuda",)  # on a CPU Inductor's own code is as good
 _WIDEST_TOKEN = 16384  # channels of all heads, for a norm over them
 _SWAPPED = [0, 2, 1, 3]
 # Steps towards the angles that are repeated here, so that q and k come to share them.

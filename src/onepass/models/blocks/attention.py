@@ -105,22 +105,25 @@ class Attending(Plan):
             return None
         return {**self.passed, **{name: value for name, value in given.items() if name not in _CROSSING}}
 
+    def _is_plain(self, attention: Any) -> bool:
+        return type(attention) is self.attention and not is_observed_beyond_its_output(attention)
+
     def projections(self, attention: Any) -> Sequence[Any]:
         """The layers that can share one quantised input, if any."""
-        if type(attention) is not self.attention or is_observed_beyond_its_output(attention):
+        if not self._is_plain(attention):
             return ()
         layers = [modules.children(attention).get(name) for name in self.readers]
         return layers if fused.share_input(layers) else ()
 
     def attend(self, attention: Any, layers: Sequence[Any], a: Input, options: dict[str, Any]) -> Tensor:
-        if not layers:
+        if not layers and not (self.readers and self._is_plain(attention)):
             result = attention(a, **options) if self.keyword is None else attention(**{self.keyword: a}, **options)
         else:
-            made = zip(self.readers, layers, fused.projected(a, layers), strict=True)
+            made = zip(self.readers, layers, fused.projected(a, layers), strict=True) if layers else ()
             results = {name: _Result(layer, a, value) for name, layer, value in made}
             forward = self.attention.forward
             forward = forward if torch.compiler.is_compiling() else with_rotary(forward)  # a compiler fuses it too
-            result = forward(_StandIn(attention, results), a, **options)
+            result = forward(_StandIn(attention, results) if results else attention, a, **options)
             for hook in modules.only_output_hooks(attention) or ():
                 hook(attention, (a,), result)
         return result if isinstance(result, Tensor) else result[0]
