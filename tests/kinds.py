@@ -14,6 +14,7 @@ KINDS = {
     "codes": (E4M3, "row", E4M3, "row", {"activation": "gelu_tanh", "quantize_to": E4M3}),
     "int8 codes": (INT8, "row", INT8, "row", {"activation": "gelu_tanh", "quantize_to": INT8}),
     "blocks": (E4M3, (1, 128), E4M3, (128, 128), {"activation": "gelu_tanh", "quantize_to": E4M3}),
+    "plain blocks": (E4M3, (1, 128), E4M3, (128, 128), {}),
     "hidden": (E4M3, (1, 128), E4M3, "row", {"residual": True}),
     "strips": (INT8, (128, 128), INT8, (1, 128), {"residual": True}),
     "gated": (E4M3, "tensor", E4M3, (128, 128), {"activation": "swiglu", "residual": True}),

@@ -322,3 +322,12 @@ def test_attention_gets_a_mask_whose_rows_are_dense(without_inductor):
     true = (q.double() @ q.double().mT / 4 + bias).softmax(-1) @ q.double()
     assert (got - true).abs().max() < 1e-4
     assert any("attention" in name for name in seen) and "aten.clone.default" in seen
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_the_rotary_operator_repeats_on_new_tensors(on_kernels, strided):
+    for _ in range(3):
+        x, weight, cos, sin = (on_kernels.randn(*shape) for shape in ((2, 5, 3, 16), (16,), (1, 5, 16), (1, 5, 32)))
+        sin = sin[..., ::2] if strided else sin[..., :16].clone()
+        got = torch.ops.onepass.rotary([x], [weight], [cos], [sin], [0.01], False, torch.float32)
+        assert (got - halves(rms(x.double()) * weight, cos[:, :, None], sin[:, :, None])).abs().max() < 1e-5

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import onepass
-from onepass.models import graphs, replaying
+from onepass.models import graphs, masks, replaying
 
 REPLAYED = "replayed from a CUDA graph"
 
@@ -154,3 +154,15 @@ def test_nothing_is_compiled_during_a_capture():
         block.layer = onepass.nn.QuantLinear(nn.Linear(16, 16, device="cuda"), torch.int8)
     report, x = onepass.compile(model := copy.deepcopy(plain.eval())), torch.randn(3, 16, device="cuda")
     assert all(hub_models.error(model(x), plain(x)) < 0.02 for _ in range(5)) and REPLAYED in str(report)
+
+
+def test_a_capture_makes_no_mask_where_there_is_no_padding(monkeypatch):
+    model, seen = hub_models.language_model("Bert", "Model"), []
+    model.encoder.layer[0].register_forward_pre_hook(lambda block, args: seen.append(args[1]))
+    padding = (hub_models.IDS > 1).long()
+    with masks.as_outside_a_capture():
+        model(hub_models.IDS)
+        monkeypatch.setattr("transformers.masking_utils.is_tracing", lambda *tensors: True)
+        model(hub_models.IDS)
+        model(hub_models.IDS, attention_mask=padding)
+    assert [mask is None for mask in seen] == [True, True, False]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from onepass.models import graphs
+from onepass.models import graphs, masks
 from onepass.models.graphs import Uncapturable
 from onepass.nn import swapping
 from onepass.runtime import control
@@ -22,6 +22,7 @@ _MOST_KINDS = 4096  # that are counted
 _LONGEST_SECONDS = 0.1  # a longer call hides its host time, and its graph would hold much memory
 _LEAST_GAIN = 1.03
 _AGREEMENT = 0.25  # as for a step of `generate`: a capture may choose another attention kernel
+_one_at_a_time = threading.Lock()  # for captures, which share a stream
 
 
 class _Call(NamedTuple):
@@ -72,8 +73,9 @@ class _Graph:
                 raise Uncapturable("its forward changes its arguments")
             return outputs, structure
 
-        graphs.rehearse_in_a_capture(forward, call.device)
-        self._replay = graphs.capture(forward, call.device, pool)
+        with _one_at_a_time, masks.as_outside_a_capture():
+            graphs.rehearse_in_a_capture(forward, call.device)
+            self._replay = graphs.capture(forward, call.device, pool)
         pairs = zip(self._inputs, call.leaves, strict=True)
         if not all(torch.equal(own, theirs) for own, theirs in pairs if isinstance(own, Tensor)):
             raise Uncapturable("its forward changes its arguments")

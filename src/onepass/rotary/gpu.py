@@ -1,5 +1,7 @@
 """The Triton kernel for rotary position embedding. A program takes some heads of one token, of q or of k."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -175,6 +177,22 @@ def _launch(
     )
 
 
+def _planned(
+    q: Tensor,
+    k: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    eps: float | None,
+    interleaved: bool,
+    q_out: Tensor,
+    k_out: Tensor,
+) -> Launch:
+    angle_batch = cos.shape[1:].numel() if cos.shape[0] > 1 else 0
+    strides = *q.stride()[:3], *k.stride()[:3], q_out.stride(0), k_out.stride(0), angle_batch
+    whole_token = weight is not None and weight.dim() == 2
+    return _launch(q.get_device(), q.shape, k.shape[2], strides, eps, whole_token, interleaved)
+
+
 def rotary_into(
     q: Tensor,
     k: Tensor,
@@ -189,8 +207,16 @@ def rotary_into(
 ) -> None:
     if q.numel():
         q, k = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k))
-        angle_batch = cos.shape[1:].numel() if cos.shape[0] > 1 else 0
-        strides = *q.stride()[:3], *k.stride()[:3], q_out.stride(0), k_out.stride(0), angle_batch
-        whole_token = q_weight is not None and q_weight.dim() == 2
-        launch = _launch(q.get_device(), q.shape, k.shape[2], strides, eps, whole_token, interleaved)
+        launch = _planned(q, k, q_weight, cos, eps, interleaved, q_out, k_out)
         launch(q, k, *(x if x is None else x.contiguous() for x in (q_weight, k_weight, cos, sin)), q_out, k_out)
+
+
+def bind_queries(
+    q: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None, interleaved: bool, out: Tensor
+) -> Callable[..., object] | None:
+    """`rotary_into` with no keys, as a function of tensors like these. None if any would have to be copied."""
+    if not q.numel() or q.stride(3) != 1 or not all(x is None or x.is_contiguous() for x in (weight, cos, sin)):
+        return None
+    launch = _planned(q, q.narrow(2, 0, 0), weight, cos, eps, interleaved, out, out)
+    bound = launch.bind(q, q, weight, weight, cos, sin, out, out)
+    return lambda q, weight, cos, sin, out: bound(q, q, weight, weight, cos, sin, out, out)

@@ -113,6 +113,8 @@ def _unswapped_shapes(problem: Problem, wide_parts: bool) -> list[Shape]:
     if problem.gated:
         return [Shape(2, 2, 64), Shape(1, 2, 32)] + ([] if problem.blocked or problem.extras else [Shape(2, 2, 128)])
     wide = [Shape(2, 2, 128), Shape(3, 1, 128), Shape(2, 1, 128), Shape(1, 1, 128)] if wide_parts else []
+    if problem.a_cols and problem.w_cols and not problem.integer:  # ptxas spills two parts under most epilogues
+        wide = wide[1:]
     return wide if problem.out else [*wide, Shape(2, 1, 64), Shape(1, 1, 64), Shape(1, 1, 32)]
 
 

@@ -78,8 +78,8 @@ def _promoted(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: WorkTile, 
     PROBLEM: gl.constexpr = consumer.PROBLEM
     TILE: gl.constexpr = consumer.TILE
     PARTS: gl.constexpr = len(accs)
-    # Scales of `a` alone serve every part, and are loaded a step ahead: each eighth load misses the cache.
-    AHEAD: gl.constexpr = PROBLEM.a_cols != 0 and PROBLEM.w_cols == 0
+    # Scales that serve every part and column are loaded a step ahead: each eighth load misses the cache.
+    AHEAD: gl.constexpr = PROBLEM.a_cols != 0 and (PROBLEM.w_cols == 0 or (TILE.one_w_scale and PARTS == 1))
     part, coming = zeros(PROBLEM.integer, TILE), _scales(tile, 0, 0, consumer) if AHEAD else 1.0
     wait_full(consumer.pipeline, cursor)
     for step in range(steps):
