@@ -1,5 +1,6 @@
 """Capturing a function of fixed tensors in a CUDA graph, and knowing when that is safe and when it is out of date."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from onepass.nn import swapping
 from onepass.runtime.compat import compiler, pytorch
 
 Result = TypeVar("Result")
+one_at_a_time = threading.RLock()  # for captures, which share a stream
 VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 
 
@@ -146,7 +148,8 @@ def rehearse_in_a_capture(function: Callable[[], Any], device: torch.device) -> 
 
 
 @cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """Always the same one for a purpose."""
     return torch.cuda.Stream(device)
 
 
@@ -154,9 +157,9 @@ def capture(
     function: Callable[[], Result], device: torch.device, pool: Any = None, warm_up: Callable[[], Any] | None = None
 ) -> Callable[[], Result]:
     """A replay of `function`, which runs once first. Each replay overwrites the last result of its memory `pool`."""
-    graph, stream, current = torch.cuda.CUDAGraph(), side_stream(device), torch.cuda.current_stream(device)
+    graph, stream, current = torch.cuda.CUDAGraph(), side_stream(device, "captures"), torch.cuda.current_stream(device)
     stream.wait_stream(current)
-    with torch.cuda.device(device), torch.cuda.stream(stream):
+    with one_at_a_time, torch.cuda.device(device), torch.cuda.stream(stream):
         (warm_up or function)()  # which compiles kernels and makes workspaces
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

@@ -22,7 +22,6 @@ _MOST_KINDS = 4096  # that are counted
 _LONGEST_SECONDS = 0.1  # a longer call hides its host time, and its graph would hold much memory
 _LEAST_GAIN = 1.03
 _AGREEMENT = 0.25  # as for a step of `generate`: a capture may choose another attention kernel
-_one_at_a_time = threading.Lock()  # for captures, which share a stream
 
 
 class _Call(NamedTuple):
@@ -73,7 +72,7 @@ class _Graph:
                 raise Uncapturable("its forward changes its arguments")
             return outputs, structure
 
-        with _one_at_a_time, masks.as_outside_a_capture():
+        with graphs.one_at_a_time, masks.as_outside_a_capture():
             graphs.rehearse_in_a_capture(forward, call.device)
             self._replay = graphs.capture(forward, call.device, pool)
         pairs = zip(self._inputs, call.leaves, strict=True)

@@ -57,7 +57,8 @@ def call(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any],
     for keys, values in deferred.updates:  # as `update` would, less a copy of each
         own = cache.layers[layer]
         # A sliding layer starts with a blocking copy, which on this stream would wait for the block's kernels.
-        with torch.cuda.stream(graphs.side_stream(keys.device)) if keys.is_cuda and own.is_sliding else nullcontext():
+        blocks = keys.is_cuda and own.is_sliding
+        with torch.cuda.stream(graphs.side_stream(keys.device, "copies")) if blocks else nullcontext():
             own.lazy_initialization(keys, values)
         fill(own, keys, values, keys.shape[2])
     return result
