@@ -95,7 +95,7 @@ def counting(module, x):
         (lambda module, x: x * x.sum().item(), "waits for the GPU"),
         (lambda module, x: x + torch.ones(8).cuda(), "waits for the GPU or copies"),
         (lambda module, x: x[x[:, 0] < 99], "waits for the GPU"),
-        (lambda module, x: x.mul_(-1).mul_(-1.5), "changes its arguments"),
+        (lambda module, x: x.clamp_(min=0), "changes its arguments"),
         (counting, "changes the model"),
     ],
 )

@@ -5,7 +5,6 @@ On a GPU the layers have Llama-8B's sizes and random weights. On a CPU they are 
 
 import copy
 import gc
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ import typer
 from torch import Tensor
 
 import onepass
+from onepass.bench import timing
 from onepass.bench.architectures import llama
 from onepass.bench.case import relative_error
 
@@ -44,14 +44,15 @@ def _now() -> float:
 
 
 def _milliseconds(candidates: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Medians, with the candidates taking turns. The first two rounds compile and warm up."""
-    times: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(rounds + 2):
-        for name, run in candidates.items():
-            start = _now()
-            run()
-            times[name].append(_now() - start)
-    return {name: statistics.median(each[2:]) * 1e3 for name, each in times.items()}
+    """Medians until the device has finished, after a round that compiles."""
+
+    def finished(run: Callable[[], object]) -> float:
+        run()
+        return _now()
+
+    waiting = {name: partial(finished, run) for name, run in candidates.items()}
+    timing.host_microseconds(waiting, 1)
+    return {name: taken / 1e3 for name, taken in timing.host_microseconds(waiting, rounds).items()}
 
 
 class _Load(NamedTuple):

@@ -13,7 +13,7 @@ from onepass.models import graphs, masks
 from onepass.models.graphs import Uncapturable
 from onepass.nn import swapping
 from onepass.runtime import control
-from onepass.runtime.compat import compiler, modules
+from onepass.runtime.compat import compiler, modules, pytorch
 
 _SIGHTINGS = 3  # of a kind of call before it is tried: the first compiles, and a length that is seen twice may be rare
 _MOST_TRIALS = 32  # for one state of the model, which bounds the graphs too
@@ -61,7 +61,9 @@ def _copies(leaves: list[Any]) -> list[Any]:
 
 class _Graph:
     def __init__(self, model: nn.Module, call: _Call, pool: Any) -> None:
-        self._inputs = _copies(call.leaves)
+        with torch.inference_mode(False), torch.no_grad():  # so that writes to them are counted
+            self._inputs = _copies(call.leaves)
+        unwritten = self._writes()
 
         def forward() -> tuple[list[Any], Any]:
             args, kwargs = given = call.structure.unflatten(self._inputs)
@@ -75,9 +77,11 @@ class _Graph:
         with graphs.one_at_a_time, masks.as_outside_a_capture():
             graphs.rehearse_in_a_capture(forward, call.device)
             self._replay = graphs.capture(forward, call.device, pool)
-        pairs = zip(self._inputs, call.leaves, strict=True)
-        if not all(torch.equal(own, theirs) for own, theirs in pairs if isinstance(own, Tensor)):
+        if self._writes() != unwritten:
             raise Uncapturable("its forward changes its arguments")
+
+    def _writes(self) -> list[int | None]:
+        return [pytorch.write_count(leaf) for leaf in self._inputs if isinstance(leaf, Tensor)]
 
     def __call__(self, call: _Call) -> Any:
         for own, theirs in zip(self._inputs, call.leaves, strict=True):
