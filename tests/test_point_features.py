@@ -132,3 +132,75 @@ def test_the_new_ops_compile_whole():
     args = torch.randn(2, 6, 5, requires_grad=True), torch.randn(2, 4, 5), torch.tensor([6, 3])
     results = [each(*args) for each in (loss, torch.compile(loss, fullgraph=True, backend="aot_eager"))]
     torch.testing.assert_close(*((each, torch.autograd.grad(each, args[0])) for each in results))
+
+
+def _features(kind, P, axes):
+    """Each defeats a careless margin, or overflows the lists of candidates."""
+    points = torch.randn(P, axes)
+    if kind == "tight clusters":
+        points = 100 * torch.randn(4, axes)[torch.arange(P) % 4] + points * 0.3
+    elif kind == "lattice":
+        points = points.round() + 1000
+    elif kind == "copies":
+        points[P // 3 :] = points[0]
+    elif kind == "tiny":
+        points *= 1e-22
+    elif kind == "wild":
+        points[[1, 5, 9, 140], [0, 1, 2, 3]] = torch.tensor([torch.nan, torch.inf, 3e38, 1e18])
+    return points
+
+
+@pytest.mark.parametrize("form", ["padded", "packed"])
+@pytest.mark.parametrize(
+    ("kind", "axes"), [("plain", 67), ("tight clusters", 16), ("lattice", 9), ("copies", 8), ("tiny", 8), ("wild", 8)]
+)
+def test_screening_by_tensor_cores_changes_no_bit(on_triton, monkeypatch, kind, axes, form):
+    P, Q, k = (150, 6, 3) if on_triton.interpreted else (3000, 300, 20)
+    monkeypatch.setattr(plan, "screens", lambda *sizes: True)
+    points = torch.stack([_features(kind, P, axes) for _ in range(2)])
+    queries = points[:, :Q] * 1.01 if kind != "wild" else points[:, 4 : 4 + Q]
+    options = {"point_lengths": torch.tensor([P, P - 9]), "query_lengths": torch.tensor([Q - 1, Q])}
+    if form == "packed":
+        points, queries = points.flatten(0, 1), queries.flatten(0, 1)
+        options = {"point_offsets": torch.tensor([0, P, P, 2 * P]), "query_offsets": torch.tensor([0, Q, Q + 1, 2 * Q])}
+    calls = [(queries, options)]
+    if not on_triton.interpreted:
+        calls.append((None, {name: value for name, value in options.items() if name.startswith("point")}))
+    for centres, ragged in calls:
+        given = on_triton(points), None if centres is None else on_triton(centres)
+        got = onepass.knn(*given, k, **ragged)
+        with onepass.backend("reference"):
+            true = onepass.knn(*given, k, **ragged)
+        assert all(map(torch.equal, got, true))
+    assert "wide_screen" in str(onepass.explain(onepass.knn, given[0][..., :2, :], None, 1))
+
+
+@pytest.mark.parametrize("kind", ["even", "crowded", "outlier", "vast"])
+def test_voxels_of_a_larger_cloud_with_and_without_the_sort(on_triton, monkeypatch, kind):
+    points = torch.rand(5000 if on_triton.interpreted else 300_000, 3) * 20
+    points[7] = torch.nan
+    if kind == "crowded":
+        points[10 : plan.CROWDED + 20] = 3.5
+    elif kind != "even":
+        points[3] = 1e5 if kind == "outlier" else 1e30
+    voxels, coordinates, offsets = onepass.voxelize(on_triton(points), 1.0)
+    real = points.isfinite().all(1)
+    cells, numbers = points[real].double().floor().unique(dim=0, return_inverse=True)
+    assert torch.equal(voxels.cpu()[real], numbers) and voxels[7] == -1 and offsets.tolist() == [0, len(cells)]
+    assert torch.equal(coordinates.cpu(), cells.clamp(max=2.0**62).long())
+    steps = str(onepass.explain(onepass.voxelize, on_triton(points), 1.0))
+    assert ("PyTorch's stable sort" in steps) == (kind != "even")
+
+
+@pytest.mark.parametrize("kind", ["even", "lattice", "copies", "line"])
+def test_rounds_take_the_samples_of_the_plain_loop(on_triton, monkeypatch, kind):
+    P, count = (700, 40) if on_triton.interpreted else (30_000, 3000)
+    monkeypatch.setattr(plan, "HELD_BYTES", 0)
+    points = torch.rand(P + 1, 3)
+    if kind == "lattice":
+        points = (points * P**0.25).floor()
+    elif kind == "copies":
+        points = points[torch.arange(P + 1) % (count // 2)]
+    elif kind == "line":
+        points = torch.arange(P + 1.0)[:, None] * torch.tensor([1.0, 0, 0])
+    assert onepass.farthest_points(on_triton(points), count).tolist() == oracles.farthest(points, count)

@@ -12,6 +12,8 @@ WAITING = 64  # hits that may wait in a queue while more candidates are tested
 QUERY_CELLS = 4.0  # radii across the cells that queries are put in order by
 SHORT_LIST = 512  # neighbours that are put in order by comparing each with each; longer lists are sorted
 HELD_BYTES = 4 * 8192  # of one coordinate of a cloud that is sampled in registers
+CROWDED = 1024  # points in one bucket of voxels, from which a sort is quicker than comparing each with each
+SCREEN_CLASSES = 128  # of wide points, whose least distances bound the k-th
 CACHED_FEATURES = 24 << 20  # bytes of one cloud that stay in the L2 cache
 
 
@@ -108,28 +110,62 @@ def depth(width: int) -> int:
     return next(levels for levels in range(1, 8) if width <= (FAN - 1) << FAN_BITS * levels)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """One program a cloud. It holds `held` points in each thread's registers, or else one bucket's box."""
+class Held(NamedTuple):
+    """Sampling by one program a cloud, whose threads hold `each` points in their registers."""
 
-    held: int
+    each: int
     warps: int
-    unroll: int
-    reason: str
+
+    @property
+    def points(self) -> int:
+        return self.each * self.warps * 32
 
 
-def sampling(largest: int, mean: int, itemsize: int, gpu: Device) -> list[Sampling]:
-    """A packed batch, whose sizes the host cannot see, may get both kernels: each takes the clouds that suit it."""
-    fits, plans = HELD_BYTES // itemsize, []
-    if mean <= fits:
-        width = largest if largest <= fits else min(2 * mean, fits)
-        warps = min(max(next_power_of_2(width) // 256, 1), 8)
-        plans.append(Sampling(next_power_of_2(cdiv(width, 32 * warps)), warps, 0, "a cloud fits in registers"))
-    if largest > fits:
-        warps = 2 if gpu.arch == "interpreter" else 32 if gpu.warp == 32 and itemsize == 4 else 16
-        unroll = min(4, cdiv(mean, FAN * 32 * warps))
-        plans.append(Sampling(0, warps, unroll, "a large cloud: a sample only visits the buckets that it could change"))
-    return plans
+def held_sampling(largest: int, mean: int, itemsize: int) -> Held:
+    """Larger clouds go by rounds. A packed batch, whose sizes the host cannot see, may need both kernels."""
+    fits = HELD_BYTES // itemsize
+    if mean > fits:
+        return Held(0, 0)
+    width = largest if largest <= fits else min(2 * mean, fits)
+    warps = min(max(next_power_of_2(width) // 256, 1), 8)
+    return Held(next_power_of_2(cdiv(width, 32 * warps)), warps)
+
+
+class Rounds(NamedTuple):
+    """A cloud gets `programs` warps, which update `tile` points at a time. One samples among `candidates`."""
+
+    programs: int
+    tile: int
+    candidates: int
+    spread: int
+
+
+def rounds(clouds: int, largest: int, gpu: Device) -> Rounds:
+    tile = 8 * gpu.warp
+    programs = min(cdiv(largest, tile), max(4, 8 * gpu.units // clouds), 1024)
+    return Rounds(programs, tile, 128, 64) if programs < 300 else Rounds(programs, tile, 256, 300)
+
+
+class Screening(NamedTuple):
+    """A program takes `queries`, and `axes` of them at a time."""
+
+    queries: int
+    axes: int
+    warps: int
+
+
+def screens(each: int, axes: int, k: int, itemsize: int) -> bool:
+    """Whether tensor cores pay for wide points, in clouds of `each`. k must be well below the number of classes."""
+    return itemsize == 4 and 8 <= axes <= 4096 and 0 < k <= SCREEN_CLASSES // 2 and each >= 4 * SCREEN_CLASSES
+
+
+def screening(axes: int, gpu: Device) -> Screening:
+    return Screening(64 if gpu.amd else 128, min(64 if gpu.sm == 90 else 32, max(16, next_power_of_2(axes))), 8)
+
+
+def screened_candidates(k: int) -> int:
+    """The length of a query's list. Spread-out points fill k places and a few more."""
+    return 2 * k + 8
 
 
 class ListSizes(NamedTuple):

@@ -84,6 +84,7 @@ def voxel_downsample(
     if features is not None:
         clouds.check_features(features, found.points)
     offsets, starts, members = _grouped(found, sides)
-    means = operators.pooled(cloud if cloud.is_mps else cloud.double(), members, starts, None, "mean").to(cloud.dtype)
+    # The long kernel goes first, and the host queues the rest while it runs.
     pooled = None if features is None else operators.pooled(features.flatten(0, -2), members, starts, None, reduce)
+    means = operators.pooled(cloud if cloud.is_mps else cloud.double(), members, starts, None, "mean").to(cloud.dtype)
     return (means, pooled, offsets, starts.diff()) if return_counts else (means, pooled, offsets)

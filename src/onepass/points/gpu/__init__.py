@@ -7,7 +7,7 @@ from onepass.points.gpu.indexed import pool_lists, pool_lists_backward
 from onepass.points.gpu.nearest import manhattan_neighbors, nearest_neighbors
 from onepass.points.gpu.sampling import farthest_samples
 from onepass.points.gpu.tree import point_tree
-from onepass.points.voxels import voxel_members
+from onepass.points.gpu.voxels import voxel_members
 
 __all__ = [
     "ball_graph",

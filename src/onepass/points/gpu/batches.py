@@ -26,6 +26,16 @@ class Located(NamedTuple):
     z: tl.tensor
 
 
+class Sampled(NamedTuple):
+    """A cloud's rows, the places of its samples, and the row to start at."""
+
+    first: tl.tensor
+    last: tl.tensor
+    at: tl.tensor
+    end: tl.tensor
+    wanted: tl.tensor
+
+
 @triton.jit
 def bits_of(value: tl.tensor) -> tl.tensor:
     """Floats that are not negative have the order of their bits, and a warp reduces integers in one instruction."""
@@ -71,20 +81,44 @@ def coordinates(points: tl.tensor, row: tl.tensor, AXES: tl.constexpr) -> Point:
 
 
 @triton.jit
-def located(
-    points: tl.tensor, bounds: tl.tensor, size: Sizes, row: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr
-) -> Located:
-    """The cloud and the coordinates of rows that exist. Padding is not finite."""
+def cloud_of(bounds: tl.tensor, size: Sizes, row: tl.tensor, PACKED: tl.constexpr) -> tl.tensor:
     if PACKED and bounds is not None:
         cloud, span = row * 0, size.clouds + 0
         while span > 1:
             half = span // 2
             cloud = tl.where(tl.load(bounds + cloud + half) <= row, cloud + half, cloud)
             span -= half
+        return cloud
     else:
-        cloud = row // size.width
+        return row // size.width
+
+
+@triton.jit
+def located(
+    points: tl.tensor, bounds: tl.tensor, size: Sizes, row: tl.tensor, AXES: tl.constexpr, PACKED: tl.constexpr
+) -> Located:
+    """The cloud and the coordinates of rows that exist. Padding is not finite."""
+    cloud = cloud_of(bounds, size, row, PACKED)
     x, y, z = coordinates(points, row, AXES)
     if bounds is not None:
         start, stop = rows_of(bounds, size, cloud, PACKED)
         x = tl.where((start <= row) & (row < stop), x, float("nan"))
     return Located(cloud, x, y, z)
+
+
+@triton.jit
+def sampled_by(
+    cloud: tl.tensor,
+    bounds: tl.tensor,
+    starts: tl.tensor,
+    sample_bounds: tl.tensor,
+    size: Sizes,
+    total: tl.tensor,
+    start: tl.tensor,
+    PACKED: tl.constexpr,
+) -> Sampled:
+    first, last = rows_of(bounds, size, cloud, PACKED)
+    at, end = rows_of(sample_bounds, Sizes(size.clouds, total // size.clouds, total), cloud, True)
+    if starts is not None:
+        start = tl.minimum(tl.maximum(tl.load(starts + cloud), -1), last - first).to(tl.int32)
+    return Sampled(first, last, at, end, first + start)

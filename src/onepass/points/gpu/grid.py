@@ -141,6 +141,15 @@ def grid_block_totals(counts: tl.tensor, totals: tl.tensor, BLOCK: tl.constexpr)
     tl.store(totals + block, tl.sum(tl.load(counts + block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK))))
 
 
+@triton.jit
+def sum_before(totals: tl.tensor, first: tl.tensor, block: tl.tensor) -> tl.tensor:
+    earlier = tl.zeros((1024,), tl.int32)
+    for start in range(first, block, 1024):
+        at = start + tl.arange(0, 1024)
+        earlier += tl.load(totals + at, at < block, 0)
+    return tl.sum(earlier)
+
+
 @triton.jit(do_not_specialize=["blocks"])
 def grid_running_sum(counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Turn each count into the number of points before its bucket, within a table of `blocks` blocks."""
@@ -150,11 +159,7 @@ def grid_running_sum(counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, BL
     here = tl.load(counts)
     before = tl.cumsum(here) - here
     if totals is not None:
-        earlier = tl.zeros((1024,), tl.int32)
-        for start in range(block - block % blocks, block, 1024):
-            at = start + tl.arange(0, 1024)
-            earlier += tl.load(totals + at, at < block, 0)
-        before += tl.sum(earlier)
+        before += sum_before(totals, block - block % blocks, block)
     tl.store(counts, before)
 
 

@@ -12,7 +12,7 @@ from onepass.points.arguments import (
     Neighbors,
 )
 from onepass.points.clouds import Sizes
-from onepass.points.gpu import ranking, tree
+from onepass.points.gpu import ranking, screened, tree
 from onepass.points.gpu.batches import Point, bits_of, coordinates, located, row_in, rows_of, squared
 from onepass.points.gpu.ranking import TopK, beats, best_of, beyond, offer
 from onepass.points.gpu.tree import FAN, FAN_BITS, box_key, read_records
@@ -148,6 +148,9 @@ def _launch(
 
 def nearest_neighbors(args: NearestNeighbors, results: Neighbors) -> None:
     if wide.is_wide(args.points):
+        size, axes = clouds.sizes(args.points, args.point_bounds), args.points.shape[-1]
+        if size.clouds and results.indices.numel() and plan.screens(size.each, axes, args.k, args.points.itemsize):
+            return screened.nearest_neighbors(args, results)
         return wide.nearest_neighbors(scanner, args, results)
     (points, queries, _, _, records, boxes, k), (distances, indices) = args, results
     cloud, query = clouds.batches(args)

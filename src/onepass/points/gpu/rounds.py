@@ -1,0 +1,274 @@
+"""Farthest-point sampling of large clouds, many samples for each pass over the points.
+
+Distances only fall. So sampling among the farthest points alone is exact for as long as its pick is ahead of where all
+the others were. A round has a task for each chunk of the cloud, which applies the last round's samples and lists its
+farthest points. The warp that finishes last then samples among those.
+
+Warps draw tasks from a counter, and a task waits only for earlier ones, which running warps hold. So it does not matter
+how many programs run at once. Keys are as in `sampling.py`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from onepass.points.clouds import Sizes
+from onepass.points.gpu import ranking
+from onepass.points.gpu.batches import NOBODY, Point, Sampled, bits_of, coordinates, sampled_by, squared
+from onepass.runtime.gpu.math import begin
+
+# A cloud's counters, which start at zero: tasks drawn and done, the round that may run, and its samples so far and new.
+_DRAWN, _DONE, _ROUND, _TAKEN, _FRESH = (tl.constexpr(at) for at in range(5))
+COUNTERS = 8
+_COUNTERS, _UNROLL, _HELD = tl.constexpr(COUNTERS), tl.constexpr(4), tl.constexpr(16)
+
+
+class _Scratch(NamedTuple):
+    """Rows of `stride` elements. A cloud uses no more of each than it has points, from its first row on."""
+
+    points: tl.tensor  # x, y and z by chunks, then x, y and z of the fresh samples, then the lists' negated keys
+    keys: tl.tensor  # by chunks, then those of the candidates
+    rows: tl.tensor  # of the lists, then of the candidates
+    stride: tl.tensor
+
+
+FLOAT_ROWS, KEY_ROWS, INDEX_ROWS = 7, 2, 2
+
+
+@triton.jit
+def _chunk_start(chunk: tl.tensor, chunks: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Rows are dealt out in turn, so that neighbours in a scan lie in different chunks."""
+    return chunk * (size // chunks) + tl.minimum(chunk, size % chunks)
+
+
+@triton.jit
+def _first_key(like: tl.tensor) -> tl.tensor:
+    """That of the point to start at: just above infinity's, which all others have at first."""
+    return bits_of(tl.full((), float("inf"), like.dtype.element_ty)) + 1
+
+
+@triton.jit
+def _some_fresh(scratch: _Scratch, first: tl.tensor, count: tl.tensor) -> tl.tuple:
+    values = ()
+    for i in tl.static_range(_UNROLL):
+        for axis in tl.static_range(3):
+            values += (tl.load(scratch.points + (3 + axis) * scratch.stride + tl.minimum(first + i, count - 1)),)
+    return values
+
+
+@triton.jit
+def _update(
+    points: tl.tensor,
+    scratch: _Scratch,
+    cloud: Sampled,
+    chunk: tl.tensor,
+    chunks: tl.tensor,
+    listed: tl.tensor,
+    fresh: tl.tensor,
+    AXES: tl.constexpr,
+    TILE: tl.constexpr,
+    WARP: tl.constexpr,
+) -> None:
+    """With no fresh samples this is the first round, which copies the chunk's points."""
+    size, stride, above = cloud.last - cloud.first, scratch.stride, _first_key(points)
+    start, end = _chunk_start(chunk, chunks, size), _chunk_start(chunk + 1, chunks, size)
+    best = ranking.empty(listed, above, WARP)
+    for left in range(start, end, TILE):
+        at = left + tl.arange(0, TILE)
+        live, row = at < end, cloud.first + chunk + (tl.minimum(at, end - 1) - start) * chunks
+        if fresh == 0:
+            x, y, z = coordinates(points, row, AXES)
+            keys = tl.where(live & (x == x), above - (row != cloud.wanted).to(above.dtype), -1)
+            tl.store(scratch.points + at, x, live)
+            tl.store(scratch.points + stride + at, y, live)
+            tl.store(scratch.points + 2 * stride + at, z, live)
+        else:
+            x, y = tl.load(scratch.points + at, live), tl.load(scratch.points + stride + at, live)
+            z, keys = tl.load(scratch.points + 2 * stride + at, live), tl.load(scratch.keys + at, live, -1)
+            samples = _some_fresh(scratch, 0, fresh)
+            for done in range(0, fresh, _UNROLL):
+                following = _some_fresh(scratch, done + _UNROLL, fresh)
+                for i in tl.static_range(_UNROLL):
+                    distance = squared(x - samples[3 * i], y - samples[3 * i + 1], z - samples[3 * i + 2])
+                    keys = tl.minimum(keys, bits_of(distance))
+                samples = following
+        tl.store(scratch.keys + at, keys, live)
+        best = ranking.offer(best, tl.where(keys >= 0, above - keys, ranking.beyond(keys)), row)
+    ranking.write(best, scratch.points + 6 * stride, scratch.rows, chunk * listed, listed, 0)
+
+
+@triton.jit
+def _listed(scratch: _Scratch, at: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """Keys and rows. A list that ran out of points ends in the key -1."""
+    rows, negated = tl.load(scratch.rows + at, live, -1), tl.load(scratch.points + 6 * scratch.stride + at, live)
+    return tl.where(rows >= 0, _first_key(scratch.points) - bits_of(negated), -1), rows
+
+
+@triton.jit
+def _reaches(key: tl.tensor, row: tl.tensor, bound: tl.tensor, bound_row: tl.tensor) -> tl.tensor:
+    return (key >= 0) & ((key > bound) | ((key == bound) & (row <= bound_row)))
+
+
+@triton.jit
+def farthest_of(keys: tl.tensor, rows: tl.tensor, axis: tl.constexpr) -> tl.tuple:
+    top = tl.max(keys, axis)
+    return top, tl.min(tl.where(keys == tl.expand_dims(top, axis), rows, NOBODY), axis)
+
+
+@triton.jit
+def _gather_candidates(
+    scratch: _Scratch, chunks: tl.tensor, listed: tl.tensor, MOST: tl.constexpr, WARP: tl.constexpr
+) -> tl.tuple:
+    """The bound is the best of the lists' entries of one rank: the last rank that leaves few enough ahead of it."""
+    rank, count = listed + 0, tl.full((), MOST + 1, tl.int32)
+    bound, bound_row = _first_key(scratch.points), listed * 0
+    while (count > MOST) & (rank > 0):
+        rank, count, bound = rank - 1, count * 0, bound * 0 - 1
+        for left in range(0, chunks, MOST):
+            chunk = left + tl.arange(0, MOST)
+            top, row = farthest_of(*_listed(scratch, chunk * listed + rank, chunk < chunks), 0)
+            bound_row, bound = tl.where(_reaches(top, row, bound, bound_row), row, bound_row), tl.maximum(bound, top)
+        for left in range(0, chunks * listed, _HELD * WARP):
+            entries, each = (), tl.zeros((WARP,), tl.int32)
+            for i in tl.static_range(_HELD):
+                at = left + i * WARP + tl.arange(0, WARP)
+                entries += (_listed(scratch, at, at < chunks * listed),)
+            for i in tl.static_range(_HELD):
+                each += _reaches(*entries[i], bound, bound_row).to(tl.int32)
+            places, count = count + tl.cumsum(each) - each, count + tl.sum(each)
+            for i in tl.static_range(_HELD):
+                keys, rows = entries[i]
+                ahead = _reaches(keys, rows, bound, bound_row)
+                tl.store(scratch.keys + scratch.stride + places, keys, ahead & (places < MOST))
+                tl.store(scratch.rows + scratch.stride + places, rows, ahead & (places < MOST))
+                places += ahead.to(tl.int32)
+        tl.debug_barrier()
+    return count, bound, bound_row
+
+
+@triton.jit
+def _chosen(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, bits_of(values), 0)).to(values.dtype, bitcast=True)
+
+
+@triton.jit
+def _only(point: Point, chosen: tl.tensor) -> Point:
+    """Right if just one is chosen."""
+    return Point(_chosen(point.x, chosen), _chosen(point.y, chosen), _chosen(point.z, chosen))
+
+
+@triton.jit
+def _after(keys: tl.tensor, point: Point, chosen: tl.tensor, sample: Point, turn: tl.tensor) -> tl.tensor:
+    """The key of the n-th sample becomes -2 - n."""
+    distances = squared(point.x - sample.x, point.y - sample.y, point.z - sample.z)
+    return tl.minimum(tl.where(chosen, -2 - turn, keys), bits_of(distances))
+
+
+@triton.jit
+def _sample(
+    points: tl.tensor,
+    out: tl.tensor,
+    scratch: _Scratch,
+    cloud: Sampled,
+    chunks: tl.tensor,
+    listed: tl.tensor,
+    wanted: tl.tensor,
+    AXES: tl.constexpr,
+    LOCAL: tl.constexpr,
+    MOST: tl.constexpr,
+    WARP: tl.constexpr,
+) -> tl.tensor:
+    """Write up to `wanted` samples from `out` on, and return how many."""
+    count, bound, bound_row = _gather_candidates(scratch, chunks, listed, MOST, WARP)
+    slots, stride = tl.arange(0, MOST), scratch.stride
+    rows = tl.load(scratch.rows + stride + slots, slots < count, -1)
+    real = (cloud.first <= rows) & (rows < cloud.last)
+    keys = tl.where(real, tl.maximum(tl.load(scratch.keys + stride + slots, slots < count), -1), -1)
+    x, y, z = coordinates(points, tl.where(real, rows, cloud.first), AXES)
+    point, taken = Point(tl.where(real, x, 0.0), tl.where(real, y, 0.0), tl.where(real, z, 0.0)), count * 0
+    top = tl.max(keys)
+    while (taken < wanted) & (top >= tl.maximum(bound, 0)):
+        chosen, good = keys == top, top > bound
+        sample = _only(point, chosen)
+        if (tl.sum(chosen.to(tl.int32)) != 1) | (top == bound):  # only a tie waits for the winner's row
+            winner = tl.min(tl.where(chosen, rows, NOBODY))
+            good = _reaches(top, winner, bound, bound_row)
+            chosen = rows == tl.where(good, winner, NOBODY)
+            sample = _only(point, chosen)
+        keys, taken = _after(keys, point, chosen, sample, taken), taken + good.to(tl.int32)
+        top = tl.where(good, tl.max(keys), -1)
+    turn, within = (-2 - keys).to(tl.int32), tl.where(real, rows - cloud.first, 0)
+    picked = real & (0 <= turn) & (turn < taken)
+    tl.store(out + turn, within if LOCAL else rows, picked)
+    for axis in tl.static_range(3):
+        tl.store(scratch.points + (3 + axis) * stride + turn, point[axis], picked)
+    tl.store(
+        scratch.keys + _chunk_start(within % chunks, chunks, cloud.last - cloud.first) + within // chunks, -1, picked
+    )
+    return taken
+
+
+@triton.jit
+def _wait_for(counters: tl.tensor, round: tl.tensor) -> tl.tensor:
+    """Returns whether the cloud still needs that round."""
+    while tl.load(counters + _ROUND, volatile=True) < round:
+        pass
+    return tl.atomic_add(counters + _ROUND, 0, sem="acquire") != NOBODY
+
+
+@triton.jit(do_not_specialize=["clouds", "width", "rows", "total", "start", "smallest", "programs", "spread"])
+def farthest_rounds(
+    points: tl.tensor,
+    bounds: tl.tensor,
+    starts: tl.tensor,
+    sample_bounds: tl.tensor,
+    out: tl.tensor,
+    counters: tl.tensor,
+    floats: tl.tensor,
+    keys: tl.tensor,
+    indices: tl.tensor,
+    clouds: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    total: tl.tensor,
+    start: tl.tensor,
+    smallest: tl.tensor,
+    programs: tl.tensor,
+    spread: tl.tensor,
+    AXES: tl.constexpr,
+    PACKED: tl.constexpr,
+    LOCAL: tl.constexpr,
+    TILE: tl.constexpr,
+    MOST: tl.constexpr,
+    WARP: tl.constexpr,
+) -> None:
+    """Each cloud has `programs` of one warp. Clouds of up to `smallest` points are left to `farthest_held`."""
+    begin()
+    number = tl.program_id(0) // programs
+    cloud = sampled_by(number, bounds, starts, sample_bounds, Sizes(clouds, width, rows), total, start, PACKED)
+    size = cloud.last - cloud.first
+    chunks = tl.minimum(programs, tl.cdiv(size, TILE))
+    if (size <= smallest) | (tl.program_id(0) % programs >= chunks) | (cloud.at == cloud.end):
+        return
+    # So long that the first list to run out does so when about MOST points are ahead of its end.
+    listed = spread // chunks + 3 + (chunks < 600).to(tl.int32) + (chunks < 300).to(tl.int32)
+    listed = tl.minimum(tl.minimum(listed, 32), size // chunks)
+    counters += number.to(tl.int64) * _COUNTERS
+    scratch = _Scratch(floats + cloud.first, keys + cloud.first, indices + cloud.first, rows.to(tl.int64))
+    task = tl.atomic_add(counters + _DRAWN, 1, sem="relaxed")
+    while _wait_for(counters, task // chunks):
+        taken, fresh = tl.load(counters + _TAKEN).to(tl.int32), tl.load(counters + _FRESH).to(tl.int32)
+        _update(points, scratch, cloud, (task % chunks).to(tl.int32), chunks, listed, fresh, AXES, TILE, WARP)
+        tl.debug_barrier()
+        if (tl.atomic_add(counters + _DONE, 1, sem="acq_rel") + 1) % chunks == 0:
+            wanted = cloud.end - cloud.at - taken
+            new = _sample(
+                points, out + cloud.at + taken, scratch, cloud, chunks, listed, wanted, AXES, LOCAL, MOST, WARP
+            )
+            tl.store(counters + _TAKEN, taken + new)
+            tl.store(counters + _FRESH, new)
+            tl.debug_barrier()
+            following = tl.where((new == 0) | (new == wanted), NOBODY, task // chunks + 1)
+            tl.atomic_xchg(counters + _ROUND, following, sem="release")
+        task = tl.atomic_add(counters + _DRAWN, 1, sem="relaxed")
