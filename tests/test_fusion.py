@@ -24,7 +24,7 @@ from onepass.fusion import rotary
 from onepass.nn import QuantLinear, joined
 
 DEVICE = "cuda" if GPU else "cpu"
-SHARED, BY_OUTPUTS, EPILOGUE, BY_INPUTS, CODES, NORM, JOINED, COMPLEX, ROTARY = fusion._RULES
+SHARED, BY_OUTPUTS, EPILOGUE, BY_INPUTS, CODES, NORM, JOINED, COMPLEX, ROTARY, POSITIONED = fusion._RULES
 N = 64
 
 

@@ -55,8 +55,9 @@ def test_every_kernel_compiles(arch):
         "quant_encode_row",
         "grid_clear", "grid_place", "grid_block_totals", "grid_running_sum", "pool_search", "pool_scatter",
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
-        "farthest_held", "farthest_pruned", "list_pool", "list_gather", "list_scatter", "rotary",
-        "attention_splits", "attention_combine", "wide_search", "wide_farthest",
+        "farthest_held", "farthest_rounds", "list_pool", "list_gather", "list_scatter", "rotary",
+        "attention_splits", "attention_combine", "wide_search", "wide_farthest", "wide_screen", "wide_rank",
+        "voxel_box", "voxel_count", "voxel_place", "voxel_order", "voxel_starts",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -72,6 +73,19 @@ def test_no_gemm_spills_and_each_uses_the_tensor_cores(arch):
     assert [kernel for kernel in built if kernel["spilled"] or not kernel["multiplies"]] == []
     assert max(kernel["shared"] for kernel in built) <= targets.SHARED_KIB.get(arch, 64) * 1024
     assert arch != "sm_90" or any(kernel["name"] == "gemm_hopper" for kernel in built)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "gfx1100", "gfx1201"])
+def test_attention_fits_each_chip_and_uses_its_int8_instruction(arch):
+    built = build("attention", arch)
+    assert (
+        sum(kernel["name"] == ("attention_hopper" if arch == "sm_90" else "attention_portable") for kernel in built)
+        == 4
+    )
+    assert all(kernel["multiplies"] and kernel["shared"] <= targets.SHARED_KIB.get(arch, 64) * 1024 for kernel in built)
+    # The Hopper kernel keeps a few addresses and scales on the stack, for want of a 161st register.
+    assert [kernel for kernel in built if kernel["spilled"] > 96 * (kernel["name"] == "attention_hopper")] == []
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx1201"])
@@ -109,7 +123,7 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 def _families():
     from onepass.attention import decode_attention
-    from onepass.points.gpu import balls
+    from onepass.points.gpu import balls, voxels
     from onepass.rotary import rotary_into
 
     def both_ways(function, *tensors):
@@ -140,7 +154,9 @@ def _families():
     onepass.ball_query(cloud, None, 0.1, 32)
     onepass.knn(cloud, None, 16)
     onepass.knn(learnt := _empty(32, 1024, 64, dtype=torch.float32), None, 20)
+    onepass.knn(learnt, None, 20, norm=1)
     onepass.farthest_points(learnt, 2)
+    voxels.voxel_members(torch.rand(9, 3), None, 0.1, *(torch.zeros(2, dtype=torch.int64) for _ in range(3)))
     for count in 4096, 24000:
         onepass.farthest_points(cloud[:, :count], 2)
     q, angles = _empty(1, 64, 24, 128), _empty(1, 64, 128, dtype=torch.float32)
@@ -149,6 +165,21 @@ def _families():
     keys = _empty(1, 8, 512, 128)
     decode_attention(_empty(1, 32, 128), keys, keys, _empty(1, 512, dtype=torch.bool), 0.1)
     balls._order(-1, 1)(near, near.int(), near)
+
+
+def _attention(gpu, built):
+    from onepass.attention.positioned import positioned_attention
+
+    for D, causal, mask, values in (128, False, None, None), (128, True, None, "int8"), (64, True, True, None):
+        q, mask = _empty(1, 8, 512, D), mask and _empty(512, dtype=torch.bool)
+        onepass.attention(q, q, q, mask, is_causal=causal, values=values)
+    x, angles = _empty(1, 512, 8, 128), [_empty(1, 512, 128, dtype=torch.float32)] * 2
+    positioned_attention(
+        [x, x], [x[0, 0], x[0, 0, 0]], angles, angles, [0.1] * 2, 1, True, x.transpose(1, 2), None, False, 0.1, None
+    )
+    for kernel in built:
+        attends = kernel.name in ("attention_hopper", "attention_portable")
+        yield kernel, {"multiplies": not attends or bool(re.search(MULTIPLY[gpu.arch][0], kernel.assembly))}
 
 
 def _low_rank():
@@ -209,6 +240,8 @@ if __name__ == "__main__":
         kinds = {"gemms": (), "one": ("fp8",), "largest": ("fp8", "int8 codes", "blocks", "gated", "weight only")}
         if what in kinds:
             found = list(_gemms(targets.DEVICES[arch], built, kinds[what]))
+        elif what == "attention":
+            found = list(_attention(targets.DEVICES[arch], built))
         else:
             {"families": _families, "no-gluon": _without_gluon, "low-rank": _low_rank}[what]()
             found = [(kernel, {}) for kernel in built]

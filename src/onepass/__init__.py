@@ -6,6 +6,7 @@ private.
 
 from onepass import lora, nn, norm
 from onepass.activation import geglu, gelu, gelu_tanh, swiglu
+from onepass.attention import attention
 from onepass.checkpoints import load_quantized, save_quantized
 from onepass.gemm import scaled_linear
 from onepass.models import accelerate, compile, quantize_model
@@ -37,6 +38,7 @@ __all__ = [
     "ada_layer_norm",
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "backend",
     "ball_pool",
     "ball_query",

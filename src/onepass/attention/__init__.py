@@ -1,11 +1,5 @@
-"""Attention of one new token for each sequence over its cache of keys and values. For inference."""
+"""Attention for inference: in 8 bits over long sequences, and of one new token over a cache."""
 
-from onepass.runtime.operator import Operator
+from onepass.attention.ops import attention, decode_attention
 
-# q is (B, heads, D), k and v are (B, key heads, L, D), and mask is (B, L): True for the keys that count. Consecutive
-# heads share a key head. The result is like q, and zeros for a query whose keys are all hidden. Nothing is checked.
-decode_attention = Operator(
-    "decode_attention(Tensor q, Tensor k, Tensor v, Tensor mask, float scale) -> Tensor",
-    "onepass.attention",
-    lambda q, *others: q.new_empty(q.shape),
-)
+__all__ = ["attention", "decode_attention"]

@@ -12,7 +12,17 @@ from torch import Tensor
 Timed = Callable[[], Any]
 FP8_ERROR = 0.03  # 3 bits leave 0.027 on normal values
 # Candidates that are no alternative to onepass: the floor, and our own kernels on related work.
-YARDSTICKS = {"floor", "no epilogue", "no adapter", "FP8", "onepass compiled", "8-bit head", "forward", "even"}
+YARDSTICKS = {
+    "floor",
+    "no epilogue",
+    "no adapter",
+    "FP8",
+    "onepass compiled",
+    "8-bit head",
+    "forward",
+    "even",
+    "portable",
+}
 
 
 @dataclass(frozen=True)

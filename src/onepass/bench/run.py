@@ -10,6 +10,7 @@ import torch._functorch.config
 
 from onepass.bench import (
     activations,
+    attention,
     conversions,
     entry_points,
     gemm,
@@ -32,6 +33,7 @@ SECTIONS: dict[str, dict[str, Cases]] = {
     "Activations": {name: partial(activations.cases, name) for name in ("gelu_tanh", "gelu", "geglu", "swiglu")},
     "Conversions": {"quantize": conversions.quantize, "dequantize": conversions.dequantize},
     "GEMM": {"gemm": gemm.cases},
+    "Attention": {"attention": attention.cases},
     "8-bit layers": {"QuantLinear": layers.linear, "QuantMLP": layers.mlp},
     "Models, as users call them": {"models": entry_points.cases},
     "Whole models": {"quantize_model": models.cases},

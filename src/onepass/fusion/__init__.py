@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from onepass.fusion import complex, epilogues, gemms, masks, norms, quantizers, rotary
+from onepass.fusion import attention, complex, epilogues, gemms, masks, norms, quantizers, rotary
 from onepass.fusion.leftovers import separate_quantizers
 from onepass.fusion.nodes import aten
 from onepass.nn import joined
@@ -29,6 +29,7 @@ _RULES = {
     "joined GEMM": gemms.join,
     "complex product": complex.make_real,
     "rotary kernel": rotary.fuse,
+    "codes from the rotary kernel": attention.fuse,
 }
 
 

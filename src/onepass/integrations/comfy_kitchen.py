@@ -1,4 +1,4 @@
-"""A comfy-kitchen backend for its FP8 conversions, INT8 linear layers, AdaLN and RoPE. Call `register()` once.
+"""A comfy-kitchen backend for its FP8 conversions, INT8 linear layers, AdaLN, RoPE and attention.
 
 The library passes a call that the constraints here turn down to its next backend, which also reports bad arguments.
 """
@@ -23,10 +23,16 @@ def _kernel_rule(name: str, call: Mapping[str, Any]) -> ValidationResult:
     return ValidationResult.ok()
 
 
-def register() -> None:
-    """Add the backend "onepass" to comfy-kitchen's registry, first in its order of priority."""
-    from onepass.integrations._kitchen import adaln, fp8, int8, rope
+def register(*, attention: bool = True) -> None:
+    """Add the backend "onepass" to comfy-kitchen's registry, first in its order of priority.
 
+    With `attention`, `onepass.attention` also takes the calls of `int8_attention`.
+    """
+    from onepass.integrations._kitchen import adaln, fp8, int8, rope
+    from onepass.integrations._kitchen.attention import register as register_attention
+
+    if attention:
+        register_attention()
     served = fp8.SERVED | int8.SERVED | adaln.SERVED | rope.SERVED
     constraints = {
         name: FunctionConstraints(parameters, call_rules=(partial(_kernel_rule, next(iter(parameters))), rule))

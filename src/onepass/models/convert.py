@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from onepass.models import blocks, offloading
+from onepass.models.attention import switch_attention
 from onepass.models.blocks.patches import swap_patches
 from onepass.models.libraries import make_savable, place
 from onepass.models.names import ancestry, checked_model, dotted
@@ -79,6 +80,8 @@ def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
     report._classes = rest._classes
     for ours, theirs in (report.swapped, rest.swapped), (report.left, rest.left):
         ours |= {name: outcome for name, outcome in theirs.items() if name not in skipped and name not in ours}
+    if recipe is not None and recipe.attention:
+        switch_attention(model, report)
     make_savable(model, recipe)
     return report
 
@@ -97,15 +100,17 @@ def quantize_model(
     min_features: int = 256,
     rotate: bool = True,
     quantize_grad: bool = False,
+    attention: bool = False,
 ) -> Report:
     """Gives the linear layers of `model` 8-bit weights and fuses its known blocks, in place. Returns a report.
 
     Embeddings and heads are left, as are layers with fewer than `min_features` inputs or outputs. `skip` leaves more:
     each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated, unless
     `rotate` is False. `quantize_grad` makes the backward's GEMM 8-bit too, for a second copy of each weight.
+    `attention` runs the attention of transformers' and diffusers' models in 8 bits, where that is faster.
     """
     checked_model(model)
-    recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad)
+    recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad, attention)
     chosen, left = recipe.targets(model)
     convert(model, recipe, chosen)
     report = fuse_blocks(model, recipe)

@@ -35,10 +35,17 @@ class Recipe:
     min_features: int
     rotate: bool
     quantize_grad: bool
+    attention: bool = False
 
     @classmethod
     def checked(
-        cls, dtype: torch.dtype | str, skip: str | Iterable[str], min_features: int, rotate: bool, quantize_grad: bool
+        cls,
+        dtype: torch.dtype | str,
+        skip: str | Iterable[str],
+        min_features: int,
+        rotate: bool,
+        quantize_grad: bool,
+        attention: bool = False,
     ) -> Self:
         if isinstance(dtype, str):
             if dtype not in _DTYPES:
@@ -49,10 +56,10 @@ class Recipe:
         for pattern in patterns:
             if not isinstance(pattern, str):
                 raise TypeError(f"skip must hold module names or globs, got {type(pattern).__name__}")
-        for name, value in ("rotate", rotate), ("quantize_grad", quantize_grad):
+        for name, value in ("rotate", rotate), ("quantize_grad", quantize_grad), ("attention", attention):
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, got {value!r}")
-        return cls(dtype, patterns, checks.count("min_features", min_features), rotate, quantize_grad)
+        return cls(dtype, patterns, checks.count("min_features", min_features), rotate, quantize_grad, attention)
 
     def targets(self, model: nn.Module) -> Targets:
         """It needs no values, so `model` may be on the meta device."""

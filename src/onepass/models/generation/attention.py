@@ -35,12 +35,12 @@ AttentionMaskInterface.register(_NAME, AttentionMaskInterface()[_PLAIN])
 @contextmanager
 def for_one_token(model: Any) -> Iterator[None]:
     """Where the model uses PyTorch's attention through transformers' interface, have it use ours."""
-    config = model.config
-    if not (model.is_backend_compatible() and not config.sub_configs and config._attn_implementation == _PLAIN):
+    config, before = model.config, model.config._attn_implementation
+    if not (model.is_backend_compatible() and not config.sub_configs and before in (_PLAIN, "onepass")):
         yield
         return
     config._attn_implementation = _NAME
     try:
         yield
     finally:
-        config._attn_implementation = _PLAIN
+        config._attn_implementation = before

@@ -24,9 +24,7 @@ class Settings:
         quantize_grad: bool = False,
         quant_method: str = "onepass",
     ) -> None:
-        recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad)
-        if attention is not False:
-            raise ValueError(f"attention must be False, as this release keeps attention in 16 bits, got {attention!r}")
+        recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad, attention)
         self.quant_method = Method(quant_method)  # which the libraries pass on from config.json
         self.dtype, self.skip = str(recipe.dtype).removeprefix("torch."), list(recipe.skip)
         self.min_features, self.attention = recipe.min_features, attention
@@ -34,4 +32,6 @@ class Settings:
 
 
 def recipe_of(config: Settings) -> Recipe:
-    return Recipe.checked(config.dtype, config.skip, config.min_features, config.rotate, config.quantize_grad)
+    return Recipe.checked(
+        config.dtype, config.skip, config.min_features, config.rotate, config.quantize_grad, config.attention
+    )

@@ -12,7 +12,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
 from onepass.models.floats import dequantize_model
-from onepass.models.libraries import stored
+from onepass.models.libraries import diffusers_attention, stored  # noqa: F401  (which registers itself)
 from onepass.models.libraries.config import Method, Settings, recipe_of
 from onepass.models.libraries.loading import Loading
 from onepass.models.recipe import Recipe

@@ -11,7 +11,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from onepass.models.floats import dequantize_model
-from onepass.models.libraries import stored
+from onepass.models.libraries import stored, transformers_attention  # noqa: F401  (which registers itself)
 from onepass.models.libraries.config import Method, Settings, recipe_of
 from onepass.models.libraries.loading import Loading
 from onepass.models.recipe import Recipe

@@ -1,0 +1,1 @@
+"""The Gluon kernel of 8-bit attention, for Hopper."""
