@@ -259,7 +259,7 @@ def voxel_members(
     run.place(table, summary, keys, ranks, placed := offsets.new_empty(size.rows))
     run.order(table, summary, placed, members.resize_(size.rows), heads := ranks)
     run.head_totals(heads, totals)
-    run.starts(table, summary, heads, totals, starts.set_().resize_(size.rows + 1), offsets)
+    run.starts(table, summary, heads, totals, starts.resize_(size.rows + 1), offsets)
     count, found, refused, _, cloud_keys, *_ = summary.tolist()
     if refused:
         return voxels.voxel_members(points, bounds, side, offsets, starts, members)
