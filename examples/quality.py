@@ -1,4 +1,4 @@
-"""What 8 bits cost a real model: the perplexity of a text, or the cosine between embeddings of pictures.
+"""What each format costs a real model: the perplexity of a text, or the cosine between embeddings of pictures.
 
 python examples/quality.py openai-community/gpt2 --text book.txt
 python examples/quality.py facebook/dinov2-small --pictures photos/*.jpg
@@ -9,6 +9,7 @@ import copy
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,20 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import onepass
 
-TYPES = {"FP8": torch.float8_e4m3fn, "INT8": torch.int8}
+FORMATS: dict[str, dict[str, Any]] = {
+    **{name: {"dtype": name.lower()} for name in ("FP8", "INT8", "INT4", "NVFP4", "MXFP4", "MXFP8")},
+    "INT4/64": {"dtype": "int4", "group_size": 64},
+    "INT4/32": {"dtype": "int4", "group_size": 32},
+    "INT4+A8": {"dtype": "int4", "quantize_inputs": True},
+}
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # each colour's mean and deviation
 
 
-def converted(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """With every linear layer but the head in 8 bits."""
-    for name, dtype in TYPES.items():
+def converted(model: nn.Module, names: list[str]) -> Iterator[tuple[str, nn.Module]]:
+    """With every linear layer but the head quantised."""
+    for name in names:
         twin = copy.deepcopy(model)
-        onepass.quantize_model(twin, dtype, min_features=16)
+        onepass.quantize_model(twin, **FORMATS[name], min_features=16)
         yield name, twin
 
 
@@ -51,18 +57,18 @@ def read_picture(path: Path) -> Tensor:
     return ((pixels - IMAGENET[0]) / IMAGENET[1]).permute(2, 0, 1)
 
 
-def on_text(model: nn.Module, windows: Tensor) -> None:
+def on_text(model: nn.Module, windows: Tensor, names: list[str]) -> None:
     before = perplexity(model, windows)
     print(f"perplexity over {windows.numel()} tokens\noriginal  {before:.3f}")
-    for name, twin in converted(model):
+    for name, twin in converted(model, names):
         after = perplexity(twin, windows)
         print(f"{name:8}  {after:.3f}  {after / before - 1:+.2%}")
 
 
-def on_pictures(model: nn.Module, pixels: Tensor) -> None:
+def on_pictures(model: nn.Module, pixels: Tensor, names: list[str]) -> None:
     before = model(pixels).last_hidden_state[:, 0].float()
     print(f"cosine to the original's class token, over {len(pixels)} pictures")
-    for name, twin in converted(model):
+    for name, twin in converted(model, names):
         cosines = F.cosine_similarity(twin(pixels).last_hidden_state[:, 0].float(), before)
         print(f"{name:8}  mean {cosines.mean():.4f}  least {cosines.min():.4f}")
 
@@ -75,6 +81,7 @@ def main() -> None:
     source.add_argument("--pictures", type=Path, nargs="+", help="for a vision transformer")
     parser.add_argument("--tokens", type=int, default=8192, help="how much of the text to read")
     parser.add_argument("--window", type=int, default=1024, help="tokens in each forward")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["FP8", "INT8"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     if not 2 <= args.window <= args.tokens:
@@ -89,7 +96,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     with torch.no_grad():
-        (on_text if args.text else on_pictures)(model.to(args.device), inputs.to(args.device))
+        (on_text if args.text else on_pictures)(model.to(args.device), inputs.to(args.device), args.formats)
 
 
 if __name__ == "__main__":

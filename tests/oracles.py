@@ -131,9 +131,42 @@ def assert_row_codes(got, true, dtype):
     assert (np.abs(values_of(got) - true) <= (0.5 * step + 2e-6 * LARGEST[dtype]) * scale).all()
 
 
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def raw(tensor):
+    return tensor.detach().cpu().view(torch.uint8).numpy().astype(np.int64)
+
+
+def nibbles(codes):
+    return np.stack([raw(codes) % 16, raw(codes) // 16], -1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+
+
+def packed_values(q, outer=True):
+    """From each format's definition. `outer` is whether to apply the global scale."""
+
+    def for_each(of_groups):
+        return np.repeat(of_groups, q.per[1], -1)[..., : q.shape[-1]]
+
+    if q.codes.dtype != torch.uint8:
+        values = wide(q.codes.cpu().float())
+    elif q.scale.itemsize == 1:
+        values = np.concatenate([E2M1, -E2M1])[nibbles(q.codes)]
+    else:
+        values = nibbles(q.codes) - (8 if q.zero_point is None else for_each(raw(q.zero_point)))
+    powers = q.scale.dtype == torch.float8_e8m0fnu
+    scale = (
+        np.where(raw(q.scale) == 255, np.nan, 2.0 ** (raw(q.scale) - 127)) if powers else wide(q.scale.cpu().float())
+    )
+    values = values * for_each(scale) * (wide(q.global_scale) if outer and q.global_scale is not None else 1)
+    return values if q.order is None else values[..., np.argsort(q.order.cpu().numpy())]
+
+
 def values_of(q):
     if isinstance(q, torch.Tensor):
         return wide(q)
+    if q.scale.dtype != torch.float32 or q.codes.dtype == torch.uint8:
+        return packed_values(q)
     return wide(q.codes.cpu().float()) * wide(q.scale).ravel()[group_of_each(tuple(q.shape), q.per)]
 
 

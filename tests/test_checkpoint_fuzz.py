@@ -33,10 +33,12 @@ BITS |= dict.fromkeys("I32 U32 F32".split(), 32) | dict.fromkeys("I64 U64 F64 C6
 SHAPES = [[], [0], [1], [2], [1, 1], [N], [N, 1], [K, N], [N, K], [1, N, K], [0, 2**40], [2**63, 0], [1] * 70]
 LEAVES = "weight bias codes scale input_scale weight_scale weight_scale_inv weight_zero_point input_zero_point"
 LEAVES += " scale_weight scale_input comfy_quant activation_scale weight_packed weight_shape k_scale"
+LEAVES += " qweight qzeros scales g_idx weight_g_idx weight_global_scale weight_scale_2 zero_point global_scale order"
 NAMES = ["", "a", "b", "c", "norm", "scaled_fp8", "steps", "table"]
 NAMES += [f"{owner}{leaf}" for owner in ("", "a.", "b.", "c.", "norm.") for leaf in LEAVES.split()]
 WORDS = "row tensor stored 1x128 128x128 float16 int float channel group block token fp8 compressed-tensors Linear"
 WORDS += " Embedding mixed-precision float8_e5m2 int8_tensorwise . .. / 0.safetensors 1.safetensors config.json"
+WORDS += " gptq gptq_v2 awq mxfp4 nvfp4 mxfp8 int4 NVFP4 MXFP8 modelopt pack-quantized nvfp4-pack-quantized"
 VALUES = [None, True, False, 0, 1, -1, 4, 4.0, 8.0, 16, 128.0, 256, 2**31, 2**40, 2**63, 2**64, 10**400, math.nan]
 VALUES += [[], {}, [[]], [None], {"": {}}, [128, 128], [128.0, 128.0], [True, 128], "\0", "\ud800", "é", "x" * 5000]
 VALUES += ["re:(", "re:.*", "re:a{99999999999}", "re:(?a)(?u)", "re:" + "(" * 2000, *WORDS.split()]
@@ -105,7 +107,68 @@ def formats():
         ({"a.weight": fp8, "a.weight_scale": tensor("U8", 1, 1, 1, 1), "a.k_scale": one}, modelopt),
         (summed | {"a.rotation": tensor("I64")}, {"settings": settings}),
     ]
-    return [(rest | tensors, documents) for tensors, documents in found]
+    return [(rest | tensors, documents) for tensors, documents in found + packed_formats(shape)]
+
+
+def packed_formats(shape):
+    def config(method, **settings):
+        return {"config": {"quantization_config": {"quant_method": method, **settings}}}
+
+    def compressed(form, **weights):
+        return config(
+            "compressed-tensors", format=form, config_groups={"g": {"targets": ["Linear"], "weights": weights}}
+        )
+
+    def native(format, group, **flags):
+        settings = {
+            "format": format,
+            "group": group,
+            "zero_point": False,
+            "order": False,
+            "inputs": None,
+            "dtype": "float32",
+        }
+        return {
+            "onepass": {
+                "version": 1,
+                "fused": False,
+                "tied": {"c.weight": "b.weight"},
+                "layers": {"a": settings | flags},
+            }
+        }
+
+    nibbles, fp8, one = tensor("U8", N, K // 2), tensor("F8_E4M3", N, K), tensor("F32")
+    e4m3, powers, halves = (tensor(kind, N, 1) for kind in ("F8_E4M3", "U8", "F16"))
+    groups, order = tensor("I32", K, byte=0), tensor("I32", K) | {"data": struct.pack(f"<{K}i", *reversed(range(K)))}
+    transposed = {"a.scales": tensor("F16", 1, N), "a.qzeros": tensor("I32", 1, N // 8)}
+    int4 = {"a.weight_packed": tensor("I32", N, K // 8), "a.weight_shape": shape, "a.weight_scale": halves}
+    int4 |= {"a.weight_zero_point": tensor("I32", N // 8, 1), "a.weight_g_idx": groups}
+    ours = {"a.codes": nibbles, "a.scale": halves, "a.zero_point": tensor("U8", N, 1, byte=3), "a.order": order}
+    return [
+        (
+            transposed | {"a.qweight": tensor("I32", K // 8, N), "a.g_idx": groups},
+            config("gptq", bits=4, group_size=32, desc_act=True),
+        ),
+        (transposed | {"a.qweight": tensor("I32", K, N // 8)}, config("awq", bits=4, group_size=32, version="gemm")),
+        (int4, compressed("pack-quantized", num_bits=4, symmetric=False, strategy="group", group_size=32)),
+        (
+            {"a.weight_packed": nibbles, "a.weight_scale": e4m3, "a.weight_global_scale": one},
+            compressed("nvfp4-pack-quantized", group_size=16),
+        ),
+        ({"a.weight_packed": nibbles, "a.weight_scale": powers}, compressed("mxfp4-pack-quantized", num_bits=4)),
+        ({"a.weight": fp8, "a.weight_scale": powers}, compressed("mxfp8-quantized", num_bits=8)),
+        (
+            {"a.weight": nibbles, "a.weight_scale": e4m3, "a.weight_scale_2": one, "a.input_scale": one},
+            config("modelopt", quant_algo="NVFP4"),
+        ),
+        (
+            {"a.weight": nibbles, "a.weight_scale": tensor("F8_E4M3", 128, 4), "a.weight_scale_2": one},
+            {"descriptor": {"format": "nvfp4"}},
+        ),
+        ({"a.weight": fp8, "a.weight_scale": tensor("U8", 128, 4)}, {"descriptor": {"format": "mxfp8"}}),
+        (ours, native("int4", 32, zero_point=True, order=True)),
+        ({"a.codes": nibbles, "a.scale": e4m3, "a.global_scale": tensor("F32", N, 1)}, native("nvfp4", 16)),
+    ]
 
 
 def places(tree):
@@ -255,7 +318,7 @@ def main(first, count):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
-@pytest.mark.parametrize("first, count", [(0, 400), pytest.param(400, 30_600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first, count", [(0, 700), pytest.param(700, 30_300, marks=pytest.mark.slow)])
 def test_a_damaged_checkpoint_loads_or_is_refused_by_name(first, count):
     # In a process of its own, since safetensors aborts if it cannot allocate.
     done = subprocess.run([sys.executable, __file__, str(first), str(count)], capture_output=True, text=True)

@@ -175,3 +175,28 @@ def test_no_call_is_taken_where_no_kernel_would_run(chosen, monkeypatch):
     monkeypatch.setattr(backends, "obstacle", lambda name, device: "it needs sm_80 or later")
     calls()
     assert chosen == ["eager"] * 8
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "mxfp8"])
+def test_microscaled_conversions_have_the_librarys_bits_and_gemms_their_values(chosen, form):
+    from comfy_kitchen.backends import eager
+
+    if GPU and torch.cuda.get_device_capability() >= (10, 0) and not torch.version.hip:
+        pytest.skip("this chip is left to the library")
+    operands, outer = [], [torch.tensor(0.002, device=DEVICE)] * (form == "nvfp4")
+    padding = {"pad_16x" if form == "nvfp4" else "pad_32x": True}
+    for rows in 30, 150:
+        x = (randn(rows, 150) * randn(rows, 1)).bfloat16()
+        x[1] = 0
+        (codes, scales), expected = (getattr(each, f"quantize_{form}")(x, *outer, **padding) for each in (ck, eager))
+        for ours, theirs in zip((codes, scales), expected, strict=True):
+            assert ours.dtype == theirs.dtype and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+        values, true = (
+            getattr(each, f"dequantize_{form}")(codes, *outer, scales, torch.float32) for each in (ck, eager)
+        )
+        torch.testing.assert_close(values, true, rtol=3e-7, atol=0)
+        operands.append((codes, scales, true.double()))
+    ((a, a_scales, x), (b, b_scales, y)), bias = operands, randn(160)
+    got = getattr(ck, f"scaled_mm_{form}")(a, b, *outer * 2, a_scales, b_scales, bias, torch.float32)
+    torch.testing.assert_close(got.double(), x @ y.T + bias, rtol=1e-5, atol=1e-4)
+    assert chosen == ["onepass"] * 5

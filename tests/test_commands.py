@@ -65,7 +65,8 @@ def test_bench_checks_then_times_every_op(tmp_path, monkeypatch):
     peers |= {} if GPU else {"QuantLinear": "float32"}
     if GPU:  # SciPy runs only beside the CPU's kernels, which leaves radius_graph without a peer
         peers |= {"knn": "cdist + topk", "radius_graph": "onepass"}
-    for name in set(run.OPS) - {"models"}:  # which has nothing quick
+    peers |= {"grouped_linear": "dense", "QuantExperts": "onepass" if GPU else "bf16", "W4A16": "bf16"}
+    for name in set(run.OPS) - {"models", "MoE", "INT4"}:  # which have nothing quick
         result = next(result for result in results if result["op"] == name)
         assert result["error"] <= result["tolerance"] and {"onepass", peers.get(name, "eager")} <= set(
             result["microseconds"]

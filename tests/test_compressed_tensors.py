@@ -43,6 +43,9 @@ def small_llama():
 
 def weights(model):
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+    layers |= {
+        name: stack for name, stack in model.named_modules() if name.endswith(("experts.gate_up", "experts.down"))
+    }
     return {name: onepass.dequantize(layer.weight, torch.float32).cpu() for name, layer in layers.items()}
 
 
@@ -151,7 +154,9 @@ def test_plain_transformers_reads_what_we_write(tmp_path, monkeypatch):
     found = torch.load(tmp_path / "found.pt")
     for name, model in models.items():
         (theirs, parameters), ours = found[name], weights(model)
-        torch.testing.assert_close({key: parameters[key + ".weight"] for key in ours}, ours)
+        torch.testing.assert_close(
+            {key: parameters[key + ("_proj" if "experts" in key else ".weight")] for key in ours}, ours
+        )
         with onepass.backend("reference"), torch.no_grad():
             expected = model(torch.arange(9)[None]).logits
         assert ours and (theirs - expected).norm() < 0.06 * expected.norm(), name
@@ -170,7 +175,12 @@ def test_a_folder_has_the_names_and_settings_that_vllm_reads(tmp_path):
     preset = library.quantization.preset_name_to_scheme("FP8_DYNAMIC", ["Linear"]).model_dump(mode="json")
     assert all(group[part].items() <= preset[part].items() for part in ("weights", "input_activations"))
     expert = "model.layers.0.block_sparse_moe.experts.10.w1"
-    assert {"lm_head", expert} <= set(config["ignore"]) and tensors[expert + ".weight"].dtype == torch.float32
+    assert "lm_head" in config["ignore"] and expert not in config["ignore"] and group["targets"] == ["Linear"]
+    assert tensors[expert + ".weight"].dtype == FP8 and tensors[expert + ".weight_scale"].shape[1:] == (1,)
+    onepass.quantize_model(model := mixtral(), FP8, min_features=64, skip="experts")
+    onepass.save_quantized(model, tmp_path, format="compressed-tensors")
+    assert expert in json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    assert load_file(tmp_path / "model.safetensors")[expert + ".weight"].dtype == torch.float32
     assert tensors["model.layers.0.self_attn.q_proj.weight_scale"].shape == (128, 1)
 
 
@@ -196,6 +206,8 @@ def test_what_the_format_cannot_say_is_refused_with_what_to_do(tmp_path):
     for model, name, words in [
         (made(llama(), INT8), "out", "is rotated.*convert with torch.float8_e4m3fn"),
         (made(llama(), torch.float8_e5m2), "out", "e5m2.*convert with torch.float8_e4m3fn"),
+        (made(llama(), "int4"), "out", 'must have 8 bits.*got int4.*format="onepass"'),
+        (made(mixtral(), INT8), "out", 'experts must be in e4m3.*skip="experts"'),
         (made(gpt2, FP8), "out", 'Conv1D.*format="onepass"'),
         (converted(), "out", 'transformers model.*format="onepass"'),
         (llama(), "out", "call quantize_model"),

@@ -190,6 +190,41 @@ def tensor_parallel_layers_and_their_checkpoints(mesh, folder):
         parallelize_module(onepass.nn.QuantLinear(nn.Linear(128, 384), per=(128, 128)), mesh, ColwiseParallel())
 
 
+@check
+def experts_across_processes(mesh, folder):
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    from onepass.distributed import ExpertParallel
+
+    for dtype in torch.float8_e4m3fn, "int4":
+        whole = onepass.nn.QuantExperts(
+            torch.randn(4, 64, 32), torch.randn(4, 32, 32), dtype, down_bias=torch.randn(4, 32)
+        )
+        cut = parallelize_module(copy.deepcopy(whole), mesh, ExpertParallel())
+        assert len(cut.down.codes.to_local()) == 2 and cut.down.scale.shape == whole.down.scale.shape
+        x, weights, indices = leaf(9, 32), leaf(9, 2), torch.randint(5, (9, 2))
+        got, true = (_with_gradients(each, x, indices, weights) for each in (cut, whole))
+        assert_close(got, true, rtol=1e-3, atol=1e-3)
+
+
+def _with_gradients(experts, x, indices, weights):
+    y = experts(x, indices, weights)
+    return y, *torch.autograd.grad(y.sum(), (x, weights))
+
+
+@check
+def tensor_parallel_layers_in_packed_formats(mesh, folder):
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    from onepass.distributed import ColwiseParallel, RowwiseParallel
+
+    for name in "int4", "nvfp4", "mxfp4", "mxfp8":
+        whole, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), torch.randn(5, 256)
+        onepass.quantize_model(whole, name)
+        cut = parallelize_module(copy.deepcopy(whole), mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        assert_close(cut(x), whole(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     folder, environment = (

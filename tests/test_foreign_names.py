@@ -207,7 +207,7 @@ def test_a_tensor_that_no_file_holds_and_no_library_rebuilds_gets_advice(path):
 # transformers' models
 
 
-def test_experts_that_transformers_stacks_are_dequantised_in_order(tmp_path):
+def test_experts_that_transformers_stacks_keep_their_order(tmp_path):
     from test_compressed_tensors import mixtral
 
     mixtral().save_pretrained(tmp_path)
@@ -221,8 +221,10 @@ def test_experts_that_transformers_stacks_are_dequantised_in_order(tmp_path):
     report = onepass.load_quantized(model := on_meta(mixtral), tmp_path)
     save_file(floats, other := tmp_path / "floats", {"format": "pt"})
     other.replace(path)
+    assert not [name for name in report.left if "experts" in name]
+    for layer in model.model.layers:
+        layer.mlp.experts = layer.mlp.experts.in_floats()
     torch.testing.assert_close(values(model), values(type(model).from_pretrained(tmp_path)))
-    assert "dequantised" in report.left["model.layers.0.mlp.experts.gate_up_proj"]
     assert isinstance(model.model.layers[0].self_attn.q_proj, QuantLinear)
 
 
@@ -315,9 +317,9 @@ def test_modelopt(path, algorithm, shape, inputs):
     each = torch.kron(scale.view(2, 2), torch.ones(128, 128))[:N] if inputs is None else scale.reshape(-1, 1)
     check_loads(path, tensors, weight.float() * each, inputs)
     path.with_name("config.json").write_text(
-        json.dumps({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}})
+        json.dumps({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}})
     )
-    refused(path, "quant_algo", "NVFP4")
+    refused(path, "quant_algo", "W4A8_AWQ")
 
 
 def test_e8m0_scales_stored_as_bytes(path):

@@ -33,10 +33,13 @@ def operand(on, *shape, dtype=E4M3, per="row"):
     return Quantized(on(q.codes), on(q.scale), per)
 
 
-def check(a, w, bias=None, *, activation=None, gate=None, residual=None, **options):
-    got = scaled_linear(a, w, bias, activation=activation, gate=gate, residual=residual, **options)
-    x, y = values_of(a), values_of(w)
-    linear = x @ y.T + (0 if bias is None else wide(bias))
+def check(a, w, bias=None, **options):
+    linear = values_of(a) @ values_of(w).T + (0 if bias is None else wide(bias))
+    return compare(scaled_linear(a, w, bias, **options), linear, a, w, **options)
+
+
+def compare(got, linear, a, w, *, activation=None, gate=None, residual=None, **options):
+    """`got` with the epilogue of `linear`, which is in float64."""
     true = oracles.ACTIVATIONS[activation](linear) * (1 if gate is None else wide(gate))
     true = true + (0 if residual is None else wide(residual))
     # Hopper and Ada keep about 14 bits while they add up 128 FP8 products.

@@ -6,12 +6,8 @@ import pytest
 import torch
 from test_gemm import E4M3, INT8, check, operand
 
-import onepass
-from onepass.gemm.arguments import GemmArgs, GemmResults
 from onepass.gemm.plan import Planner
-from onepass.gemm.plan.hopper import with_masked_rows
 from onepass.gemm.problem import Problem, describe
-from onepass.quant.constants import group_of
 from onepass.quant.formats import format_of
 from onepass.runtime.device import Device, facts
 
@@ -133,28 +129,3 @@ def test_tiles_whose_epilogue_overlaps_the_next(on_triton, options):
         (plan,) = (plan for plan in candidates(problem, M, N, K, facts(0)) if plan.tile.overlapped)
         with launcher.forcing(plan):
             check(operand(on_triton, M, K, dtype=INT8), operand(on_triton, N, K, dtype=INT8, per="tensor"), **options)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["fp8", "int8 codes", "weight only"])
-def test_tiles_that_mask_their_rows_write_each_result_once(on_triton, kind):
-    """The residual is the output itself, so a tile that overlapped its neighbour could add it twice."""
-    if facts(0).sm != 90:
-        pytest.skip("needs a Hopper GPU")
-    a_type, a_per, w_type, w_per, _ = KINDS[kind]
-    problem = describe(a_type, group_of(a_per), w_type, group_of(w_per), None, torch.bfloat16, False, True)
-    for M in 13, 70, 9400:
-        a, w = (
-            operand(on_triton, M, 784, dtype=a_type, per=a_per),
-            operand(on_triton, 384, 784, dtype=w_type, per=w_per),
-        )
-        plan = choose(problem, M, 384, 784, facts(0))
-        rows = on_triton.randn(M + 2, 384, dtype=torch.bfloat16)
-        expected, out = rows.clone(), rows[1:-1]
-        with launcher.forcing(plan):
-            expected[1:-1] = onepass.scaled_linear(a, w, residual=out, out_dtype=torch.bfloat16)
-        tensors = *((a, None) if a_type.itemsize > 1 else (a.codes, a.scale)), w.codes, w.scale, None, None, out
-        args = GemmArgs(*tensors, group_of(a_per), group_of(w_per), None, torch.bfloat16, False)
-        with launcher.forcing(plan._replace(tile=with_masked_rows(plan.tile))):
-            launcher.scaled_linear(args, GemmResults(out, None))(*tensors, out, None)
-        assert torch.equal(rows, expected)

@@ -636,7 +636,8 @@ def test_the_report_names_experts_and_gives_the_share(name):
     sizes = {"num_local_experts": 4} if name == "Mixtral" else {"num_experts": 4, "moe_intermediate_size": 32}
     model, _ = built(name, num_experts_per_tok=2, **sizes)
     attention = sum(p.numel() for p in model.model.layers[0].self_attn.parameters() if p.dim() == 2)
-    share, report = attention / model.num_parameters(), onepass.quantize_model(model, INT8, min_features=16)
+    share = attention / model.num_parameters()
+    report = onepass.quantize_model(model, INT8, min_features=16, skip="experts")
     assert "experts" in report.left["model.layers.0.mlp.experts"] and "not fused" in report.left["model.layers.0"]
     assert report.share == pytest.approx(share) and f"Converted {share:.1%}" in str(report)
 

@@ -71,7 +71,7 @@ def test_the_public_names_and_signatures_are_the_pinned_ones(monkeypatch):
     assert lines == PINNED.read_text().splitlines(), "if the change is meant, run this test with ONEPASS_PIN=1"
 
 
-FAMILIES = "norm", "activation", "rotary", "quant", "gemm", "attention", "points"
+FAMILIES = "norm", "activation", "rotary", "quant", "gemm", "experts", "attention", "points"
 # A part may import those of later layers. "" is the package's own __init__, which gathers the public names.
 LAYERS = [["__main__"], ["cli"], ["bench", "integrations"], [""], ["lora", "distributed"], ["checkpoints"]]
 LAYERS += [["models"], ["fusion"], ["nn"], FAMILIES, ["runtime"]]

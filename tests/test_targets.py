@@ -88,6 +88,26 @@ def test_attention_fits_each_chip_and_uses_its_int8_instruction(arch):
     assert [kernel for kernel in built if kernel["spilled"] > 96 * (kernel["name"] == "attention_hopper")] == []
 
 
+@pytest.mark.targets
+@pytest.mark.parametrize("what", ["experts", "packed"])
+@pytest.mark.parametrize("arch", targets.DEVICES)
+def test_experts_and_packed_formats_spill_nothing(arch, what):
+    built, few_rows = build(what, arch), {"gemm_few_rows" if arch.startswith("sm") else "gemm_matvec"}
+    wanted = {
+        "experts_up",
+        "experts_down",
+        "experts_sort",
+        "experts_dispatch",
+        "experts_combine",
+        "gemm_input_gradient",
+    }
+    assert {kernel["name"] for kernel in built} >= (
+        wanted if what == "experts" else {"quant_pack", "quant_unpack"} | few_rows
+    )
+    assert [kernel for kernel in built if kernel["spilled"]] == []
+    assert max(kernel["shared"] for kernel in built) <= targets.SHARED_KIB.get(arch, 64) * 1024
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "gfx1201"])
 def test_the_largest_fp8_tile_compiles(arch):
     built = build("one", arch)
@@ -182,6 +202,44 @@ def _attention(gpu, built):
         yield kernel, {"multiplies": not attends or bool(re.search(MULTIPLY[gpu.arch][0], kernel.assembly))}
 
 
+def _weight(dtype, *shape, **options):
+    with onepass.backend("reference"):
+        like = onepass.quantize(torch.empty(shape, dtype=torch.bfloat16, device="meta"), dtype, **options)
+    return like._with({name: torch.empty_like(each, device="cpu") for name, each in like._tensors().items()})
+
+
+def _experts():
+    from onepass.gemm.grouped import input_gradient
+
+    fp8, offsets = torch.float8_e4m3fn, torch.zeros(33, dtype=torch.int64)
+    for dtype, options in (torch.int8, {"rotation": 64}), (fp8, {}), (fp8, {"per": (128, 128)}), ("mxfp4", {}):
+        gate_up, down = _weight(dtype, 32, 1536, 2048, **options), _weight(dtype, 32, 2048, 768, **options)
+        layer = onepass.nn.QuantExperts.from_quantized(gate_up, down, down_bias=_empty(32, 2048))
+        for tokens in 1, 64, 4096:
+            layer(_empty(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64), _empty(tokens, 8))
+        group = (1, 0) if "per" not in options else options["per"]
+        input_gradient(_empty(4096, 2048), down.codes, down.scale, None, None, offsets, group, down.rotation or 1)
+
+
+def _packed():
+    from onepass.quant.ops import recoded
+
+    for name, options in ("int4", {}), ("int4", {"per": (1, 32)}), ("nvfp4", {}), ("mxfp4", {}), ("mxfp8", {}):
+        onepass.dequantize(onepass.quantize(_empty(64, 4096), name, **options))
+        w = _weight(name, 14336, 4096, **options)
+        recoded(w, torch.int8, 64)
+        for M, activation in (
+            (1, None),
+            (1, "swiglu"),
+            (8, None),
+            (16, "swiglu"),
+            (48, None),
+            (4096, None),
+            (4096, "swiglu"),
+        ):
+            onepass.scaled_linear(_empty(M, 4096), w, activation=activation)
+
+
 def _low_rank():
     a = onepass.Quantized(_empty(4608, 3072, dtype=torch.float8_e4m3fn), torch.ones(4608, 1), "row")
     with_low_rank(a, a, _empty(4608), _empty(4608, 32), _empty(4608, 32))
@@ -243,8 +301,14 @@ if __name__ == "__main__":
         elif what == "attention":
             found = list(_attention(targets.DEVICES[arch], built))
         else:
-            {"families": _families, "no-gluon": _without_gluon, "low-rank": _low_rank}[what]()
-            found = [(kernel, {}) for kernel in built]
+            {
+                "families": _families,
+                "no-gluon": _without_gluon,
+                "low-rank": _low_rank,
+                "experts": _experts,
+                "packed": _packed,
+            }[what]()
+            found = [(kernel, {"tile": getattr(kernel.constants.get("TILE"), "name", None)}) for kernel in built]
     wide = r"ld\.global\.v(4\.b32|2\.b64)|_load_b128"
     report = [
         {"name": kernel.name, **facts, **dict(zip(("registers", "spilled"), kernel.usage(), strict=True)),

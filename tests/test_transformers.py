@@ -63,17 +63,17 @@ def test_converting_while_loading_and_saving_give_the_bits_of_quantize_model(nam
 
 
 def test_each_float_weight_is_gone_before_the_next_is_read(tmp_path, monkeypatch):
-    from onepass.models.libraries import loading
+    from onepass.models import recipe
 
     language_model().save_pretrained(tmp_path)
-    seen, alive, quantize = [], [], loading.quantize
+    seen, alive, quantize = [], [], recipe.quantize
 
     def counting(weight, *args, **kwargs):
         alive.append(sum(each() is not None for each in seen))
         seen.append(weakref.ref(weight.untyped_storage()))
         return quantize(weight, *args, **kwargs)
 
-    monkeypatch.setattr(loading, "quantize", counting)
+    monkeypatch.setattr(recipe, "quantize", counting)
     config = OnepassConfig(**SMALL)
     with onepass.backend("reference"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, dtype=torch.bfloat16)
@@ -136,7 +136,7 @@ def test_a_layer_with_a_tensor_missing_is_refused(leaf, tmp_path):
 
 @pytest.mark.parametrize(
     "options, words",
-    [({"dtype": "int7"}, "dtype must be one of"), ({"skip": [1]}, "skip"), ({"attention": True}, "attention")],
+    [({"dtype": "int7"}, "dtype must be one of"), ({"skip": [1]}, "skip"), ({"attention": 1}, "attention")],
 )
 def test_bad_settings(options, words):
     with pytest.raises((TypeError, ValueError), match=words):

@@ -8,7 +8,7 @@ from onepass import lora, nn, norm
 from onepass.activation import geglu, gelu, gelu_tanh, swiglu
 from onepass.attention import attention
 from onepass.checkpoints import load_quantized, save_quantized
-from onepass.gemm import scaled_linear
+from onepass.gemm import grouped_linear, scaled_linear
 from onepass.models import accelerate, compile, quantize_model
 from onepass.norm import ada_layer_norm, add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from onepass.points import (
@@ -51,6 +51,7 @@ __all__ = [
     "geglu",
     "gelu",
     "gelu_tanh",
+    "grouped_linear",
     "interpolate",
     "knn",
     "layer_norm",

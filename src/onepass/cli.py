@@ -153,6 +153,10 @@ def bench(
 class Codes(StrEnum):
     fp8 = "fp8"
     int8 = "int8"
+    int4 = "int4"
+    nvfp4 = "nvfp4"
+    mxfp4 = "mxfp4"
+    mxfp8 = "mxfp8"
 
 
 class Formats(StrEnum):
@@ -209,7 +213,7 @@ def _write(model: Any, format: Formats, companions: Path, folder: Path) -> None:
 def quantize(
     model: Annotated[str, typer.Argument(help="The name or folder of a transformers or diffusers model.")],
     out: Annotated[Path, typer.Argument(help="A new folder, or for the weights alone a new .safetensors file.")],
-    dtype: Annotated[Codes, typer.Option(help="The type of the 8-bit layers.")] = Codes.fp8,
+    dtype: Annotated[Codes, typer.Option(help="The format of the quantised layers.")] = Codes.fp8,
     rest: Annotated[
         Floats | None, typer.Option(help="The type of all else; as stored by default, or bfloat16 for diffusers.")
     ] = None,

@@ -1,6 +1,6 @@
-"""Styles for `torch.distributed.tensor.parallel.parallelize_module` that take `QuantLinear` too.
+"""Styles for `torch.distributed.tensor.parallel.parallelize_module` that take onepass's layers.
 
-They have the arguments of PyTorch's, and leave other layers to those.
+Those for `QuantLinear` have the arguments of PyTorch's, and leave other layers to those.
 """
 
 from functools import partial
@@ -12,11 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, parallel
 from torch.nn import Module, Parameter
 
+from onepass.nn.experts import QuantExperts
 from onepass.nn.linear import QuantLinear
 from onepass.runtime import shards
 from onepass.runtime.compat import modules
 
-__all__ = ["ColwiseParallel", "RowwiseParallel"]
+__all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
 
 
 class _ShardedLinear(QuantLinear):
@@ -44,7 +45,8 @@ def _shard(style: Any, layer: QuantLinear, mesh: DeviceMesh, dim: int) -> Module
     if isinstance(layer, _ShardedLinear) or len(layer.adapters):
         raise ValueError(f"a QuantLinear must be whole and have no adapters when it is sharded, got {layer}")
     weight = layer._quantized().shard(mesh, dim, src_data_rank=style.src_data_rank)
-    layer.codes, layer.scale = weight.codes, weight.scale
+    for name, tensor in weight._tensors().items():
+        setattr(layer, name, tensor)
     if layer.bias is not None:
         bias = shards.distributed(layer.bias, mesh, 0 if dim == 0 else None, style.src_data_rank)
         layer.bias = Parameter(bias, layer.bias.requires_grad)
@@ -79,3 +81,23 @@ class RowwiseParallel(_QuantStyle, parallel.RowwiseParallel):
     """Each process takes some of the inputs, and quantises them under scales of its own."""
 
     _dim = 1
+
+
+class ExpertParallel(parallel.ParallelStyle):
+    """For `QuantExperts`: each process keeps some of the experts and runs them on all tokens. The results add up."""
+
+    def _apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
+        if not isinstance(module, QuantExperts):
+            raise TypeError(f"ExpertParallel must be given a QuantExperts, got {type(module).__name__}")
+        if shards.is_sharded(module.down.codes) or module._after is not None:
+            raise ValueError("a QuantExperts must be whole, and have no norm after its experts, when it is sharded")
+        if module.num_experts % device_mesh.size():
+            raise ValueError(
+                f"num_experts must be a multiple of {device_mesh.size()} processes, got {module.num_experts}"
+            )
+        for stack in module.gate_up, module.down:
+            for name, tensor in {**modules.own_parameters(stack), **modules.own_buffers(stack)}.items():
+                if tensor is not None:
+                    part = shards.distributed(tensor, device_mesh, 0, self.src_data_rank)
+                    setattr(stack, name, Parameter(part, tensor.requires_grad) if name == "bias" else part)
+        return module

@@ -22,6 +22,9 @@ YARDSTICKS = {
     "forward",
     "even",
     "portable",
+    "dense",
+    "INT8",
+    "INT4",
 }
 
 

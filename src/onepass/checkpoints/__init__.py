@@ -1,4 +1,4 @@
-"""Saving and loading models that have 8-bit layers."""
+"""Saving and loading models that have quantised layers."""
 
 from onepass.checkpoints.load import load_quantized
 from onepass.checkpoints.save import save_quantized

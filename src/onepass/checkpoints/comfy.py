@@ -3,13 +3,18 @@
 import math
 from typing import Any
 
+from onepass.checkpoints import packed
 from onepass.checkpoints.files import Files, json_object, parse_json
 from onepass.checkpoints.layers import Layer
+from onepass.checkpoints.packed import Part
 from onepass.models.names import dotted
+from onepass.quant.formats import MXFP8, NVFP4, Format
+from onepass.quant.packed.swizzling import swapped_nibbles, swizzled_shape, unswizzled
 
 PREFIX = "model.diffusion_model."
 MAX_DESCRIPTOR = 1 << 16
 _FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "int8_tensorwise": "I8"}
+_PACKED = {"nvfp4": NVFP4, "mxfp8": MXFP8}
 
 
 def narrow(files: Files) -> None:
@@ -50,11 +55,30 @@ def _input_scale(files: Files, key: str, layer: Layer) -> Layer:
     return layer
 
 
-def _described(files: Files, name: str, descriptor: Any) -> Layer:
+def _packed(files: Files, original: Files, name: str, format: Format) -> Layer:
+    """A byte's first code is its high half there, and scales are in the tiles that cuBLAS reads."""
+    weight = dotted(name, "weight")
+    N, width = packed.matrix_shape(files, weight)
+    sizes = N, -(-width * format.packing // format.group)
+    kinds = ("U8", *packed.SCALE_KINDS[format.name][-1:])
+
+    def scales(stored: Any) -> Any:
+        return unswizzled(stored, *sizes).view(format.scale_dtype)
+
+    parts = {"scale": Part(weight + "_scale", kinds, (swizzled_shape(*sizes),), scales)}
+    if format is NVFP4:
+        parts["codes"] = Part(weight, ("U8",), ((N, width),), swapped_nibbles)
+        parts["global_scale"] = Part(weight + "_scale_2", packed.FLOAT_KINDS, packed.SINGLE)
+    return packed.floats_layer(files, original, name, format, "weight", **parts)
+
+
+def _described(files: Files, original: Files, name: str, descriptor: Any) -> Layer:
     weight, where = dotted(name, "weight"), f"{files.path}: the descriptor of {name}"
     form = json_object(where, descriptor).get("format")
+    if form in tuple(_PACKED):
+        return _packed(files, original, name, _PACKED[str(form)])
     if form not in tuple(_FORMATS):
-        raise files.error(weight, f"must have one of the formats {', '.join(_FORMATS)}, got {form!r}")
+        raise files.error(weight, f"must have one of the formats {', '.join([*_FORMATS, *_PACKED])}, got {form!r}")
     options = json_object(f"{where}'s params", descriptor.get("params") or {}) | descriptor
     rotation = options.get("convrot_groupsize", 256) if form == "int8_tensorwise" and options.get("convrot") else None
     inputs = None if descriptor.get("full_precision_matrix_mult") else "row"
@@ -64,7 +88,8 @@ def _described(files: Files, name: str, descriptor: Any) -> Layer:
 
 def describe(files: Files) -> dict[str, Layer]:
     """The layers that have descriptors or a `scale_weight`. Keys that only describe are taken out of `files`."""
-    layers = {name: _described(files, name, descriptor) for name, descriptor in _descriptors(files).items()}
+    original = files.frozen()
+    layers = {name: _described(files, original, name, descriptor) for name, descriptor in _descriptors(files).items()}
     # The marker's length is its message: 2 asks for 16-bit inputs.
     inputs = None if "scaled_fp8" in files.keys and math.prod(files.shape("scaled_fp8")) == 2 else "row"
     files.keys.pop("scaled_fp8", None)

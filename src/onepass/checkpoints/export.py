@@ -17,10 +17,13 @@ from onepass.checkpoints.converters import library_of
 from onepass.checkpoints.files import WEIGHTS, write
 from onepass.checkpoints.slots import modules_of, once_each, slots_of
 from onepass.checkpoints.staging import staged_folder
+from onepass.models.experts import ConvertedExperts, layouts
 from onepass.models.names import dotted
+from onepass.nn.experts import ExpertWeights, QuantExperts
 from onepass.nn.linear import QuantLinear
+from onepass.quant import Quantized
 from onepass.quant.constants import BLOCK, group_of
-from onepass.quant.formats import E5M2
+from onepass.quant.formats import E4M3, E5M2
 
 MAX_SHARD = 5 * 10**9
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|" + re.escape(WEIGHTS))
@@ -29,6 +32,8 @@ _OTHERWISE = 'or save with format="onepass"'
 
 
 def _check_layer(name: str, layer: QuantLinear) -> None:
+    if layer._packing:
+        raise ValueError(f'{name} must have 8 bits for compressed-tensors, got {layer._packing}: use format="onepass"')
     if layer._was_conv1d:
         raise ValueError(f'{name} was a Conv1D, which compressed-tensors does not quantise: save with format="onepass"')
     if layer.rotation:
@@ -127,7 +132,33 @@ def _write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _state(model: Any, layers: dict[str, QuantLinear]) -> dict[str, Tensor]:
+def _each_expert(model: Any, name: str, module: QuantExperts) -> dict[str, QuantLinear]:
+    """The linear layers that a file has for it, by their names there. They are views."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    refusal = ValueError(
+        f"{name} must be in e4m3 with a scale for each row, in a model whose files have a weight for each expert, for"
+        f' compressed-tensors: convert with torch.float8_e4m3fn or with skip="experts", {_OTHERWISE}'
+    )
+    if not isinstance(module, ConvertedExperts):
+        raise refusal
+    layers = {}
+    for role, layout in layouts(module).items():
+        weight, bias = getattr(module, role).weight, getattr(module, role).bias
+        if weight.format != E4M3 or weight.per != "row" or weight.rotation or bias is not None or layout.transposed:
+            raise refusal
+        codes, scale = weight.codes.flatten(0, 1), weight.scale.flatten(0, 1)
+        numbers = torch.arange(len(codes), device="cpu").view(*weight.shape[:2], 1).expand(-1, -1, 2)
+        for key, rows in revert_weight_conversion(model, {dotted(name, layout.name): numbers}).items():
+            if rows.dim() != 2 or layout.interleaved:
+                raise refusal
+            part = slice(int(rows[0, 0]), int(rows[-1, 0]) + 1)
+            matrix = Quantized(codes[part], scale[part], "row", dtype=weight.dtype)
+            layers[key.removesuffix(".weight")] = QuantLinear.from_quantized(matrix, inputs=module.inputs)
+    return layers
+
+
+def _state(model: Any, layers: dict[str, QuantLinear], experts: dict[str, QuantLinear]) -> dict[str, Tensor]:
     """Under the names that `save_pretrained` gives them."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -135,12 +166,13 @@ def _state(model: Any, layers: dict[str, QuantLinear]) -> dict[str, Tensor]:
     state = {
         key: slot.tensor.detach()
         for key, slot in slots.items()
-        if slot.persistent and (not isinstance(slot.module, QuantLinear) or slot.name == "bias")
+        if slot.persistent and (not isinstance(slot.module, QuantLinear | ExpertWeights) or slot.name == "bias")
         if not (tied.get(key) in slots and slots[tied[key]].tensor is slot.tensor)
     }
     for name, layer in layers.items():
         state |= {dotted(name, leaf): tensor for leaf, tensor in _tensors(layer).items()}
-    return once_each({key: tensor.detach() for key, tensor in revert_weight_conversion(model, state).items()}).tensors
+    state = once_each({key: tensor.detach() for key, tensor in revert_weight_conversion(model, state).items()}).tensors
+    return state | {dotted(name, leaf): each for name in experts for leaf, each in _tensors(experts[name]).items()}
 
 
 def save_compressed(model: Any, path: Path) -> None:
@@ -153,11 +185,16 @@ def save_compressed(model: Any, path: Path) -> None:
     if wrapped := next((name for name, module in modules.items() if hasattr(module, "base_layer")), None):
         raise ValueError(f"model must have no PEFT adapters for compressed-tensors, got one on {wrapped}: merge them")
     layers = {name: module for name, module in modules.items() if isinstance(module, QuantLinear)}
-    if not layers:
+    experts: dict[str, QuantLinear] = {}
+    for name, module in modules.items():
+        experts |= _each_expert(model, name, module) if isinstance(module, QuantExperts) else {}
+    if not (both := layers | experts):
         raise ValueError("model must have 8-bit layers for compressed-tensors, got none: call quantize_model first")
     for name, layer in layers.items():
         _check_layer(name, layer)
-    schemes, state = {name: _scheme(layer) for name, layer in layers.items()}, _state(model, layers)
+    schemes, state = {name: _scheme(layer) for name, layer in both.items()}, _state(model, layers, experts)
+    if experts and (odd := [name for name in schemes if schemes[name] != schemes[next(iter(experts))]]):
+        raise ValueError(f"{odd[0]} must be converted as the experts are for compressed-tensors, {_OTHERWISE}")
     _warn_of_partly_converted(schemes, modules)
 
     # transformers goes by the model's names, and vLLM by the file's, where each expert has linear layers.
@@ -165,7 +202,7 @@ def save_compressed(model: Any, path: Path) -> None:
     matrices = [key for key, tensor in state.items() if key.endswith(".weight") and tensor.dim() == 2]
     left += [key.removesuffix(".weight") for key in matrices if key + "_scale" not in state]
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], next(iter(layers.values())).weight.dtype
+    config.architectures, config.dtype = [type(model).__name__], next(iter(both.values())).weight.dtype
     config.quantization_config = _quantization_config(schemes, list(dict.fromkeys(left)))
     with staged_folder(path) as folder:
         _write_shards(folder, state)

@@ -49,6 +49,8 @@ def _open(path: Path) -> Any:
         size, header = path.stat().st_size, int.from_bytes(file.read(8), "little")
         if header > MAX_HEADER:
             found = header if header < size else "another kind of file, such as torch.save or a failed download leaves"
+            if header & 0xFFFFFFFF == int.from_bytes(b"GGUF", "little"):
+                raise ValueError(f"{path} must be safetensors, got GGUF, whose formats onepass does not run")
             raise ValueError(f"{path} must be safetensors with a header of at most {MAX_HEADER} bytes, got {found}")
         try:
             # A mapped file would count as a second copy of the model, and would change under it if overwritten.
@@ -70,6 +72,8 @@ def _in_folder(folder: Path) -> Path:
     if (folder / WEIGHTS).exists():
         return folder / WEIGHTS
     found = sorted(folder.glob("[!.]*.safetensors.index.json")) or sorted(folder.glob("[!.]*.safetensors"))
+    if not found and (other := next(folder.glob("*.gguf"), None)):
+        raise ValueError(f"{folder} must hold safetensors, got {other.name}: onepass does not run GGUF's formats")
     if len(found) != 1:
         names = ", ".join(path.name for path in found) or "none"
         raise ValueError(f"{folder} must hold one safetensors file or index, got {names}; give the path of the file")
@@ -155,6 +159,10 @@ class Files:
         if self.shape(key) not in shapes:
             wanted = " or ".join(str(tuple(shape)) for shape in dict.fromkeys(shapes))
             raise self.error(key, f"must have shape {wanted}, got {self.shape(key)}")
+
+    def check_kind(self, key: str, *kinds: str) -> None:
+        if self.kind(key) not in kinds:
+            raise self.error(key, f"must have dtype {' or '.join(kinds)}, got {self.kind(key)}")
 
     def check_values(self, key: str, like: Tensor, cast: bool) -> None:
         """That `key` holds plain values of the sort that `like` does. Unless `cast`, its dtype is going to be kept."""

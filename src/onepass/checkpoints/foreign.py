@@ -1,20 +1,23 @@
-"""Telling other libraries' formats apart. In all of them, codes sit in `weight` and a value is code times scale."""
+"""Telling other libraries' formats apart. In those of 8 bits, codes sit in `weight`, and are multiplied by a scale."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.checkpoints import comfy, compressed
+from onepass.checkpoints import comfy, compressed, experts, gptq, packed
 from onepass.checkpoints.converters import library_of
 from onepass.checkpoints.files import Files, Stored, json_object, read_json
 from onepass.checkpoints.layers import CODE_KINDS, Layer
 from onepass.models.names import dotted
 from onepass.quant.constants import SQUARE, Per
+from onepass.quant.formats import MXFP8, NVFP4
 
-_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MXFP8")
+_METHODS = ("compressed-tensors", "fp8", "modelopt", "awq", "gptq", "mxfp4")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 _OF_ATTENTION = [f"{part}_{kind}" for part in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")]
 
@@ -39,6 +42,24 @@ def _drop_attention_scales(files: Files, modules: dict[str, Module]) -> None:
 def _modelopt(files: Files, where: str, config: dict[str, Any], names: list[str]) -> dict[str, Layer]:
     if (algorithm := config.get("quant_algo")) not in _MODELOPT:
         raise ValueError(f"{where} must have quant_algo {' or '.join(map(repr, _MODELOPT))}, got {algorithm!r}")
+    if algorithm in ("NVFP4", "W4A16_NVFP4", "MXFP8"):
+        original, format = files.frozen(), MXFP8 if algorithm == "MXFP8" else NVFP4
+        names = [
+            *names,
+            *(
+                key.removesuffix(".weight")
+                for key, each in files.keys.items()
+                if key.endswith(".weight") and each.kind == "U8"
+            ),
+        ]
+
+        def described(name: str) -> Layer:
+            outer = {
+                "global_scale": packed.Part(dotted(name, "weight_scale_2"), packed.FLOAT_KINDS, packed.SINGLE)
+            }  # by which it multiplies
+            return packed.floats_layer(files, original, name, format, "weight", **outer if format is NVFP4 else {})
+
+        return {name: described(name) for name in dict.fromkeys(names)}
     if algorithm != "FP8_PB_WO":
         return {name: _undescribed(files, name, False) for name in names}
     layers = {}
@@ -70,31 +91,55 @@ def _cast_to_fp8(files: Files, names: list[str]) -> dict[str, Layer]:
     return layers
 
 
+def settings_beside(folder: Path) -> tuple[str, dict[str, Any] | None]:
+    """Where a folder's settings are, and they. Older releases of GPTQ and ModelOpt keep them in a file of their own."""
+    where = f"{(path := folder / 'config.json')}: quantization_config"
+    if path.exists() and (config := read_json(path).get("quantization_config")) is not None:
+        return where, json_object(where, config)
+    if (path := folder / "quantize_config.json").exists():
+        return str(path), {"quant_method": "gptq"} | read_json(path)
+    if (path := folder / "hf_quant_config.json").exists():
+        return str(path), json_object(f"{path}: quantization", read_json(path).get("quantization")) | {
+            "quant_method": "modelopt"
+        }
+    return where, None
+
+
 def _by_method(files: Files, modules: dict[str, Module], described: dict[str, Layer]) -> dict[str, Layer]:
     """The layers that ComfyUI's descriptors leave."""
-    names, path = [name for name in _with_codes(files) if name not in described], files.path.parent / "config.json"
-    where, config = f"{path}: quantization_config", None
-    if not described and path.exists():
-        config = read_json(path).get("quantization_config")
+    names = [name for name in _with_codes(files) if name not in described]
+    where, config = ("", None) if described else settings_beside(files.path.parent)
     if config is None:
+        if key := next((key for key in files.keys if key.endswith(("__nf4", "__fp4", ".absmax", ".qweight"))), None):
+            if key.endswith(".qweight"):
+                raise files.error(key, "needs the config.json that says whether it is GPTQ's or AWQ's")
+            raise files.error(key, "is of bitsandbytes' NF4 or FP4, which onepass does not run")
         scaled = described or any(key.rpartition(".")[2] in _SCALES for key in files.keys)
         if not scaled and library_of(modules[""]) == "diffusers":
             return _cast_to_fp8(files, names)
         return {name: _undescribed(files, name, False) for name in names}
-    method = json_object(where, config).get("quant_method", config.get("quant_library"))
+    method = config.get("quant_method", config.get("quant_library"))
     if method == "compressed-tensors":
         return compressed.describe(files, where, config, {name: modules.get(name) for name in names})
     if method == "modelopt":
         return _modelopt(files, where, config, names)
+    if method == "awq":
+        return gptq.describe_awq(files, where, config)
+    if method == "gptq":
+        gptq.drop_empty_biases(files, layers := gptq.describe_gptq(files, where, config), modules)
+        return layers
+    if method == "mxfp4":
+        return experts.describe_mxfp4(files, modules)
     if method != "fp8":
-        raise ValueError(f"{where} must have quant_method 'compressed-tensors', 'fp8' or 'modelopt', got {method!r}")
+        hint = ": onepass does not run its NF4, FP4 or LLM.int8" * (method == "bitsandbytes")
+        raise ValueError(f"{where} must have quant_method {' or '.join(map(repr, _METHODS))}, got {method!r}{hint}")
     if (block := config.get("weight_block_size")) not in (None, list(SQUARE)):
         raise ValueError(f"{where} must have weight_block_size [128, 128] or None, got {block!r}")
     return {name: _undescribed(files, name, bool(block)) for name in names}
 
 
 def describe(files: Files, modules: dict[str, Module]) -> dict[str, Layer]:
-    """The 8-bit layers, by their names in the file. Keys that only describe them are taken out of `files`."""
+    """The quantised layers, by their names in the file. Keys that only describe them are taken out of `files`."""
     if comfy.PREFIX[:-1] not in modules:
         comfy.narrow(files)
     layers = comfy.describe(files)

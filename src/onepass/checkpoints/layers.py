@@ -1,5 +1,6 @@
-"""One 8-bit layer as a file holds it, whatever the format."""
+"""One quantised layer as a file holds it, whatever the format."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from onepass.checkpoints.files import Files
 from onepass.quant import Quantized
 from onepass.quant.constants import Per, check_rotation, group_of, scale_shape
+from onepass.runtime.layout import cdiv
 
 CODE_KINDS = ("F8_E4M3", "F8_E5M2", "I8")
 SCALE_KINDS = ("F32", "BF16", "F16", "F64", "F8_E8M0")
@@ -44,17 +46,27 @@ class Layer:
         for per in reversed(self.groups):
             shapes[scale_shape(shape, group_of(per))] = per
             shapes |= {(1,): per, (1, 1): per} if per == "tensor" else {shape[:1]: per} if per == "row" else {}
+            if len(shape) == 3:  # a stack of experts, each with scales of its own
+                rows, cols = group_of(per)
+                whole = per != "tensor" and shape[1] % rows == 0
+                shapes = (
+                    {(shape[0], shape[1] // rows, cdiv(shape[2], cols) if cols else 1): per} if whole else {(): per}
+                )
         files.check_shape(self.scale, *sorted(shapes))
         if self.input_scale:
             files.check_shape(self.input_scale, (), (1,), (1, 1))
         for key in self.keys:
             # Bytes are E8M0, from writers that are older than that type.
             kinds = self.kinds if key == self.codes else (*SCALE_KINDS, "U8") if key == self.scale else SCALE_KINDS
-            if files.kind(key) not in kinds:
-                raise files.error(key, f"must have dtype {' or '.join(kinds)}, got {files.kind(key)}")
+            files.check_kind(key, *kinds)
         per = shapes[files.shape(self.scale)]
         check_rotation(str(files.error(self.codes, "is rotated in groups that")), self.rotation, shape, group_of(per))
         return per
+
+    def kind(self, files: Files) -> Hashable:
+        """Layers of one kind can be joined by rows. None for one that cannot be with any."""
+        per = self.checked(files, files.shape(self.codes))
+        return files.kind(self.codes), self.inputs, self.rotation, per if group_of(per).cols else "row"
 
     def read_scale(self, files: Files, per: Per) -> Tensor:
         return _scale(files, self.scale, 0.0).reshape(scale_shape(files.shape(self.codes), group_of(per)))
@@ -65,6 +77,25 @@ class Layer:
             codes = mirror(codes, self.rotation)
         inputs = _scale(files, self.input_scale, torch.finfo(torch.float32).tiny) if self.input_scale else self.inputs
         return Weight(Quantized(codes, scale, per, dtype=dtype, rotation=self.rotation), inputs)
+
+
+@dataclass(kw_only=True)
+class Derived(Layer):
+    """Made from tensors that have been checked, and taken out of the files. There, `codes` has its values' shape."""
+
+    build: Callable[[torch.dtype, torch.device], Quantized]
+    signature: Hashable = None
+
+    def checked(self, files: Files, shape: tuple[int, ...]) -> Per:
+        if files.shape(self.codes) != shape:
+            raise files.error(self.codes, f"must hold a weight of shape {shape}, got one of {files.shape(self.codes)}")
+        return "row"
+
+    def kind(self, files: Files) -> Hashable:
+        return self.signature and (self.signature, self.inputs)
+
+    def read(self, files: Files, per: Per, dtype: torch.dtype, device: torch.device) -> Weight:
+        return Weight(self.build(dtype, device), self.inputs)
 
 
 def mirror(codes: Tensor, size: int) -> Tensor:

@@ -12,19 +12,23 @@ from torch.nn import Linear, Module, Parameter
 from onepass.checkpoints import buffers, foreign, hub, native
 from onepass.checkpoints.files import Files, PathLike, brief_errors
 from onepass.checkpoints.layers import Layer
+from onepass.checkpoints.mixtures import mixtures_in
 from onepass.checkpoints.recording import only_multiplies
 from onepass.checkpoints.renaming import renamed
 from onepass.checkpoints.slots import Slot, modules_of, slots_of
-from onepass.models import adapters
+from onepass.models import adapters, experts
 from onepass.models.blocks.direct_reads import read_directly
 from onepass.models.convert import fuse_blocks
 from onepass.models.names import dotted, unwrapped
 from onepass.models.report import Report, described
+from onepass.nn.experts import ExpertWeights
+from onepass.nn.holder import CodesHolder
 from onepass.nn.linear import Adapter, QuantLinear, weight_of
 from onepass.quant import dequantize
 from onepass.quant.constants import Per
+from onepass.quant.quantized import OPTIONAL
 
-_REPLACED = ("weight", "codes", "scale", "input_scale")
+_REPLACED = ("weight", "codes", "scale", "input_scale", *OPTIONAL)
 
 
 def _several(keys: list[str]) -> str:
@@ -47,16 +51,26 @@ class _Load:
             self._drop_disowned()
             self.tied = ties
             self.fused = bool(self.layers)
+        self.mixtures = mixtures_in(files, self.modules, self.layers, self.native)
+        for key in (key for mixture in self.mixtures for key in mixture.replaced()):
+            self.slots.pop(key, None)
         self.per: dict[str, Per] = {name: self._check_layer(name, layer) for name, layer in self.layers.items()}
         self.sources = self._check_rest()
 
     def _wanted(self) -> dict[str, torch.dtype]:
-        """The names of the tensors that the model would save if it had no 8-bit layers, with their dtypes."""
-        wanted = {}
+        """The names of the tensors that the model would save if nothing were quantised, with their dtypes."""
+        wanted: dict[str, torch.dtype] = {}
+        for name, module in self.modules.items():
+            if isinstance(module, experts.ConvertedExperts):
+                wanted |= {dotted(name, leaf): module.down._dtype for leaf in experts.own_names(module)}
         for key, slot in self.slots.items():
             if isinstance(slot.module, QuantLinear) and slot.name == "codes":
                 wanted[key.removesuffix("codes") + "weight"] = slot.module.weight.dtype
-            elif slot.persistent:
+            elif (
+                slot.persistent
+                and not isinstance(slot.module, ExpertWeights)
+                and not (isinstance(slot.module, QuantLinear) and slot.name != "bias")
+            ):
                 wanted[key] = slot.tensor.dtype
         return wanted
 
@@ -86,7 +100,7 @@ class _Load:
         module, files = self.modules.get(name), self.files
         if module is None:
             raise files.error(layer.codes, f"is unexpected: the model has no module {name!r}")
-        weight = module.codes if isinstance(module, QuantLinear) else weight_of(module)
+        weight = module.weight if isinstance(module, QuantLinear) else weight_of(module)
         if not self.native and weight is not None and not isinstance(module, Linear):
             raise files.error(layer.codes, "is for a Conv1D, and this format does not say which way round it is stored")
         if weight is None and not self.native and dotted(name, "weight") in self.slots:
@@ -109,7 +123,7 @@ class _Load:
         first = {id(slot.tensor): key for key, slot in self.slots.items() if key in files.keys}
         widened = {dotted(name, "weight") for name in self.report.left}
         for key, slot in self.slots.items():
-            if isinstance(slot.module, QuantLinear) and slot.name == "codes":
+            if isinstance(slot.module, CodesHolder) and slot.name == "codes":
                 raise files.error(key, "is missing: the model has that layer in 8 bits, and the file does not")
             if slot.persistent:
                 source = key if key in files.keys and not self.native else self.tied.get(key, key)
@@ -117,6 +131,7 @@ class _Load:
         if missing := [source for source in sources.values() if source not in files.keys]:
             raise files.error(missing[0], "is missing" + _several(missing))
         known = {*self.slots, *(key for layer in self.layers.values() for key in layer.keys)}
+        known |= {key for mixture in self.mixtures for key in mixture.keys}
         if unexpected := [key for key in files.keys if key not in known]:
             raise files.error(unexpected[0], f"is unexpected{_several(unexpected)}: the model has no such tensor")
         for key, source in sources.items():
@@ -185,6 +200,7 @@ class _Load:
                 if module not in made:
                     made[module] = self._layer(name, module, values.get(dotted(name, "bias")))
                 changes.append(partial(self._swap, name, module, made[module]))
+        changes += [mixture.read(self.model, self._place) for mixture in self.mixtures]
         if damaged := list(self.files.damaged):
             raise self.files.error(
                 damaged[0], f"is damaged{_several(damaged)}: its checksum differs; fetch the file again"
@@ -218,15 +234,25 @@ class _Load:
         for module in self.modules.values():
             if isinstance(module, Adapter) and self.device:
                 module.to(self.device)
+        for name in (mixture.name for mixture in self.mixtures):
+            layer: Any = self.model.get_submodule(name)
+            self.report.swapped[name], self.report._classes[name] = described(layer), type(layer).__name__
         self.report.left |= self.files.notes
         self.report._classes |= dict.fromkeys(self.files.notes, "tensor")
         return self.report, self.fused
 
 
+def quantized_in(model: Module, path: PathLike) -> list[Module]:
+    """The modules whose weights the files have as codes, from their headers."""
+    with torch.device("cpu"), brief_errors():
+        load = _Load(model, Files(path), None)
+    return [*(load.modules[name] for name in load.layers), *(mixture.module for mixture in load.mixtures)]
+
+
 def load_quantized(
     model: Module, path: PathLike, *, device: torch.device | str | int | None = None, revision: str | None = None
 ) -> Report:
-    """Fill `model` from a safetensors file, an index of shards or a folder, swapping in the file's 8-bit layers.
+    """Fill `model` from a safetensors file, an index of shards or a folder, swapping in the file's quantised layers.
 
     `path` may also be a name on the Hugging Face Hub, "owner/name", with a folder or a file of it after a slash.
     Tensors go to `device`; by default each stays where it is, and those on the meta device go to the CPU. An error

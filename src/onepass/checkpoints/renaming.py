@@ -1,4 +1,4 @@
-"""Giving a file's tensors the model's own names and layouts, while 8-bit layers keep their codes.
+"""Giving a file's tensors the model's own names and layouts, while quantised layers keep their codes.
 
 The library's converter runs on meta tensors. What it did to each is replayed when that tensor is read.
 """
@@ -6,15 +6,19 @@ The library's converter runs on meta tensors. What it did to each is replayed wh
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from onepass.checkpoints.converters import converter_for, library_of
+from onepass.checkpoints.experts import replaceable, stacked_layer
 from onepass.checkpoints.files import Files, Stored
-from onepass.checkpoints.layers import Layer
+from onepass.checkpoints.layers import Derived, Layer
 from onepass.checkpoints.recording import MISFITS, Expression, Recorder
+from onepass.checkpoints.slots import modules_of
+from onepass.models import experts
 from onepass.models.names import dotted
 from onepass.quant import Quantized, dequantize
 from onepass.quant.constants import Per, group_of, scale_shape
@@ -70,16 +74,51 @@ class _Renaming:
         if name.rpartition(".")[2] != "weight" or not all(key in self._by_codes for key in keys):
             return False
         layers = [self._by_codes[key] for key in keys]
+        if any(isinstance(each, Derived) for each in layers):
+            signatures = {each.kind(self._files) for each in layers}
+            return expression.key is not None or (
+                len(signatures) == 1 and None not in signatures and expression.moves_whole_rows()
+            )
         kinds = {
             (self._files.kind(each.codes), each.inputs, each.rotation, group_of(self._per(each.codes)).cols)
             for each in layers
         }
         return len(kinds) == 1 and expression.moves_whole_rows()
 
+    def _moved_rows(self, expression: Expression, dtype: torch.dtype, device: torch.device) -> Quantized:
+        """Each tensor of a packed format has a row for each output."""
+        parts = {key: self._by_codes[key].read(self._files, "row", dtype, _CPU).weight for key in expression.inputs()}
+        first, *_ = parts.values()
+        by_name = {name: {key: getattr(part, name) for key, part in parts.items()} for name in first._tensors()}
+        moved = {name: expression.evaluate(tensors.__getitem__) for name, tensors in by_name.items()}
+        return first._with(moved).to(device)
+
+    def add_experts(self, name: str, module: Module, expressions: dict[str, Expression]) -> None:
+        """If both its stacks keep their codes, they are taken out of `expressions`."""
+        layouts = experts.layouts(module)
+        keys = {role: dotted(name, layout.name) for role, layout in layouts.items()}
+        if not all(key in expressions for key in keys.values()):
+            return
+        stacks = {
+            role: stacked_layer(self._files, self._by_codes, key, expressions[key], layouts[role])
+            for role, key in keys.items()
+        }
+        if None in stacks.values() or len({each and each.inputs for each in stacks.values()}) > 1:
+            return
+        for role, key in keys.items():
+            expression = expressions.pop(key)
+            shape = tuple(layouts[role].matrices(expression.meta).shape)
+            self.keys[key] = self._derived(expression, self._files.read)._replace(shape=shape)
+            self.layers[dotted(name, role)] = cast(Layer, stacks[role])
+
     def _add_layer(self, name: str, expression: Expression) -> None:
         (first, *others), weight = expression.inputs(), dotted(name, "weight")
         source, per, files = self._by_codes[first], self._per(first), self._files
         self.keys[weight] = codes = self._derived(expression, files.read)
+        if isinstance(source, Derived):
+            build = source.build if expression.key is not None else partial(self._moved_rows, expression)
+            self.layers[name] = replace(source, codes=weight, build=build)
+            return
         layer = self.layers[name] = replace(source, codes=weight, scale=weight + "_scale", input_scale=None)
         if not others and (expression.key is not None or per == "tensor"):
             self.keys[layer.scale] = files.keys[source.scale]
@@ -110,16 +149,20 @@ def renamed(model: Module, files: Files, layers: dict[str, Layer], own: dict[str
     keys = [key for key in files.keys if key not in scales]
     if all(key in own for key in keys) or all(key in files.keys for key in own):
         return layers
+    if any(len(files.shape(layer.codes)) == 3 for layer in layers.values()):  # read by the model's own names
+        return layers
     if (expressions := _recorded(model, files, keys, own)) is None:
         return layers
     renaming, used = _Renaming(files, layers), {key for each in expressions.values() for key in each.inputs()}
+    for name, module in replaceable(modules_of(model)).items():
+        renaming.add_experts(name, module, expressions)
     for name, expression in expressions.items():
         if renaming.add(name, expression, own.get(name, torch.float32)):
             files.notes[name] = f"dequantised, since {library_of(model)} rearranges it"
     for key in [key for key in keys if key not in used]:
         owner, _, leaf = key.rpartition(".")
         if owner in layers and leaf not in ("weight", "bias"):  # it may change what the codes mean
-            raise files.error(key, "is unexpected beside 8-bit codes")
+            raise files.error(key, "is unexpected beside codes")
         files.notes[key] = f"not used, since {library_of(model)} drops it"
     files.keys = renaming.keys
     return renaming.layers

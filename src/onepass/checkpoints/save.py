@@ -9,7 +9,8 @@ from onepass.checkpoints.files import PathLike
 from onepass.checkpoints.native import save_native
 from onepass.checkpoints.slots import modules_of, slots_of
 from onepass.models.names import dotted, unwrapped
-from onepass.nn.linear import Adapter, QuantLinear
+from onepass.nn.holder import CodesHolder
+from onepass.nn.linear import Adapter
 
 FORMATS = ("onepass", "compressed-tensors")
 
@@ -21,7 +22,7 @@ def _check(model: Module) -> None:
     if empty := next((key for key, slot in slots_of(model).items() if slot.tensor.is_meta), None):
         raise ValueError(f"{empty} must hold values, got a tensor on the meta device")
     for name, layer in modules.items():
-        if isinstance(layer, QuantLinear) and not layer.scale.isfinite().all():
+        if isinstance(layer, CodesHolder) and not layer.scale.float().isfinite().all():
             raise ValueError(
                 f"{dotted(name, 'scale')} must be finite, but the layer's weight held a NaN or an infinity"
             )

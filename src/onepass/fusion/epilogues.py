@@ -8,6 +8,8 @@ from torch.fx import Node
 from onepass.activation.constants import GATED_FORM
 from onepass.fusion import activations, nodes
 from onepass.fusion.nodes import value
+from onepass.gemm.arguments import PackedArgs
+from onepass.gemm.packed import packed_gemm
 
 
 def _halves(y: Node) -> list[Node] | None:
@@ -37,7 +39,10 @@ def _gated_activation(y: Node) -> activations.Activation | None:
 
 
 def _fuse(gemm: Node) -> bool:
-    args, outputs = nodes.gemm_arguments(gemm), nodes.results(gemm, 0)
+    args: Any = PackedArgs._make(gemm.args) if gemm.target is packed_gemm.overload else nodes.gemm_arguments(gemm)
+    outputs = nodes.results(gemm, 0)
+    if getattr(args, "offsets", None) is not None:  # whose rows in no group must stay zeros
+        return False
     if len(gemm.users) != 1 or len(outputs) != 1 or args.residual is not None or not nodes.is_float(*outputs):
         return False
     changes: dict[str, Any] = {}
@@ -54,11 +59,13 @@ def _fuse(gemm: Node) -> bool:
     if not changes:
         return False
     end = min(nodes.casts_after(end), key=lambda node: value(node).itemsize)
-    fused = nodes.add_call(end, nodes.GEMM, *args._replace(**changes, dtype=value(end).dtype))
+    fused = nodes.add_call(end, gemm.target, *args._replace(**changes, dtype=value(end).dtype))
     end.replace_all_uses_with(nodes.add_result(end, fused, 0))
     gemm.graph.eliminate_dead_code()  # so that the next GEMM counts only its live users
     return True
 
 
 def fuse(graph: fx.Graph) -> int:
-    return sum(_fuse(gemm) for gemm in nodes.with_target(graph, nodes.GEMM))
+    return sum(
+        _fuse(gemm) for target in (nodes.GEMM, packed_gemm.overload) for gemm in nodes.with_target(graph, target)
+    )

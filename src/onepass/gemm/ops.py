@@ -1,38 +1,31 @@
 """The public GEMM: checks and registration."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from onepass.activation.constants import GATED, PLAIN
-from onepass.gemm.arguments import GemmArgs, GemmResults, LowRankArgs, output_shape
-from onepass.gemm.constants import MAX_CODES, MAX_INT32_K, MAX_SIZE
-from onepass.quant.constants import STRIP, STRIP_PER, TENSOR, Group, Per, scale_shape
-from onepass.quant.formats import CODE_TYPES, Format, format_or_none
+from onepass.gemm.arguments import GemmArgs, LowRankArgs, allocate, output_shape
+from onepass.gemm.constants import MAX_INT32_K
+from onepass.gemm.packed import packed_linear
+from onepass.gemm.validate import check_epilogue, check_sizes
+from onepass.quant.constants import STRIP_PER, TENSOR, Group, Per
+from onepass.quant.formats import Format, format_or_none, is_packed
+from onepass.quant.ops import recoded
 from onepass.quant.quantized import Quantized, checked_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.call_cache import CallCache
 from onepass.runtime.operator import Operator, define_alias
 
-_ACTIVATIONS = (None, *PLAIN, *GATED)
 _OUT_TYPES = (*checks.FLOATS, torch.int32)
-
-
-def _allocate(args: GemmArgs) -> GemmResults:
-    shape, codes = output_shape(args.a, args.w, args.activation), format_or_none(args.dtype)
-    scale = args.a.new_empty(scale_shape(shape, STRIP), dtype=codes.scale_dtype) if codes else None
-    return GemmResults(args.a.new_empty(shape, dtype=args.dtype), scale)
-
 
 gemm = Operator(
     "scaled_linear.v2(Tensor a, Tensor? a_scale, Tensor w, Tensor w_scale, Tensor? bias, Tensor? gate,"
     " Tensor? residual, int[2] a_group, int[2] w_group, str? activation, ScalarType dtype, bool fast)"
     " -> (Tensor, Tensor?)",
     "onepass.gemm",
-    _allocate,
+    allocate,
     arguments=GemmArgs,
     cached=True,
 )
@@ -78,24 +71,7 @@ class _Operands(NamedTuple):
     w_group: Group
 
 
-def check_sizes(a: Quantized | Tensor, w: Quantized) -> None:
-    a_shape, w_shape = a.shape, w.shape
-    if len(w_shape) != 2:
-        raise checks.ShapeError(f"w must have shape (N, K), got {tuple(w_shape)}")
-    N, K = w_shape
-    if len(a_shape) == 0 or a_shape[-1] != K:
-        raise checks.ShapeError(f"a must have shape (..., {K}), to match the K of w, got {tuple(a_shape)}")
-    checks.same_device("w", w, "a", a)
-    M = math.prod(a_shape[:-1])
-    for name, size in ("M", M), ("N", N), ("K", K):
-        if size > MAX_SIZE:
-            raise checks.ShapeError(f"{name} must be at most {MAX_SIZE}, got {size}")
-    for name, count in ("a", M * K), ("w", N * K):
-        if count > MAX_CODES:
-            raise checks.ShapeError(f"{name} must hold at most {MAX_CODES} values, got {count}")
-
-
-def _operands(a: Quantized | Tensor, w: Quantized) -> _Operands:
+def check_operands(a: Quantized | Tensor, w: Quantized, grouped: bool = False) -> _Operands:
     w_group = checked_group("w", w)
     if isinstance(a, Quantized):
         values, a_scale, a_group, rotation = a.codes, a.scale, checked_group("a", a), a.rotation
@@ -104,43 +80,14 @@ def _operands(a: Quantized | Tensor, w: Quantized) -> _Operands:
     else:
         checks.tensor("a", a)
         values, a_scale, a_group, rotation = a, None, TENSOR, None
-    check_sizes(a, w)
+    check_sizes(a, w, grouped)
+    if isinstance(a, Quantized) and a.format.group:
+        raise checks.DtypeError(f"a must be in 8 or 16 bits, got {a.format.label}, which is for weights: dequantize it")
     if isinstance(a, Quantized) and a.format.family != w.format.family:
         raise checks.DtypeError(f"a and w must both be INT8 or both be FP8, got {values.dtype} and {w.codes.dtype}")
     if rotation != w.rotation:
         raise ValueError(f"a must have the rotation of w, {w.rotation}, got {rotation}")
     return _Operands(values, a_scale, w.codes, w.scale, a_group, w_group)
-
-
-def _check_gate(gate: Tensor, shape: tuple[int, ...], a: Tensor) -> None:
-    checks.tensor("gate", gate)
-    checks.same_device("gate", gate, "a", a)
-    fits = 1 <= gate.dim() <= len(shape) and gate.shape[-1] == shape[-1]
-    if not (fits and all(have in (1, need) for have, need in zip(gate.shape, shape[-gate.dim() :], strict=True))):
-        raise checks.ShapeError(f"gate must end in {shape[-1]} and broadcast to {shape}, got {tuple(gate.shape)}")
-
-
-def check_epilogue(
-    a: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    gate: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    quantize_to: torch.dtype | None,
-) -> None:
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
-    if activation in GATED and w.shape[0] % 2:
-        raise checks.ShapeError(f"w must have an even number of rows for {activation}, got {w.shape[0]}")
-    if bias is not None:
-        checks.companion("bias", bias, checks.FLOATS, (w.shape[0],), "a", a)
-    if gate is not None:
-        _check_gate(gate, output_shape(a, w, activation), a)
-    if residual is not None:
-        checks.companion("residual", residual, checks.FLOATS, output_shape(a, w, activation), "a", a)
-    if quantize_to is not None:
-        checks.dtype("quantize_to", quantize_to, CODE_TYPES)
 
 
 def _check_raw_sums(operands: _Operands, extras: dict[str, object]) -> None:
@@ -156,7 +103,7 @@ def _check_raw_sums(operands: _Operands, extras: dict[str, object]) -> None:
         raise ValueError(f"out_dtype=torch.int32 needs K <= {MAX_INT32_K} or it could overflow, got {K}")
 
 
-def _validate(
+def validate(
     a: Tensor,
     a_scale: Any,
     w: Tensor,
@@ -171,13 +118,14 @@ def _validate(
     out_dtype: torch.dtype,
     quantize_to: torch.dtype | None,
     accumulate: str,
+    grouped: bool = False,
 ) -> GemmArgs:
     """`a_scaling` is the `per` and `rotation` of a Quantized, or None for a plain tensor."""
     left: Quantized | Tensor = a
     if a_scaling is not None:
         a_per, a_rotation = a_scaling
         left = unchecked(a, a_scale, a_per, out_dtype, a_rotation)
-    operands = _operands(left, unchecked(w, w_scale, w_per, out_dtype, w_rotation))
+    operands = check_operands(left, unchecked(w, w_scale, w_per, out_dtype, w_rotation), grouped)
     check_epilogue(a, w, bias, gate, residual, activation, quantize_to)
     if accumulate not in ("precise", "fast"):
         raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
@@ -189,7 +137,17 @@ def _validate(
     return GemmArgs(a, a_scale, w, w_scale, bias, gate, residual, *groups, activation, dtype, accumulate == "fast")
 
 
-_call = CallCache(gemm, _validate).call
+_call = CallCache(gemm, validate).call
+
+
+def like_input(w: Quantized, a: Quantized, grouped: bool = False) -> Quantized:
+    """A packed `w` in the 8-bit format of `a`, for one call."""
+    checked_group("w", w)
+    checked_group("a", a)
+    check_sizes(a, w, grouped)
+    if a.format.group:
+        check_operands(a, w, grouped)  # which says what is wrong
+    return recoded(w, a.format.input_format.storage, a.rotation)
 
 
 def scaled_linear(
@@ -209,9 +167,15 @@ def scaled_linear(
     `a` is Quantized, or a 16-bit tensor. "geglu" and "swiglu" read `w` as gate rows, then up rows, and halve N.
     `out_dtype` defaults to `a.dtype`; torch.int32 gives INT8's accumulators. `quantize_to` gives a Quantized with
     (1, 128) blocks. `accumulate="fast"` lets FP8 stay in the tensor cores' short accumulator, where they have one.
+    Beside an 8-bit `a`, a `w` in a packed format is first rounded to 8 bits by row.
     """
     if not isinstance(w, Quantized) or not isinstance(a, (Quantized, Tensor)):
-        _operands(a, w)  # which says what is wrong
+        check_operands(a, w)  # which says what is wrong
+    if is_packed(w.codes, w.scale):
+        if not isinstance(a, Quantized):
+            extras, dtype = (bias, gate, residual, None), a.dtype if out_dtype is None else out_dtype
+            return packed_linear(a, w, extras, activation, dtype, quantize_to, accumulate, False)
+        w = like_input(w, a)
     values, a_scale, scaling = (a.codes, a.scale, (a.per, a.rotation)) if isinstance(a, Quantized) else (a, None, None)
     out_dtype = a.dtype if out_dtype is None else out_dtype
     out, out_scale = _call(
@@ -223,7 +187,9 @@ def scaled_linear(
 
 def with_low_rank(a: Quantized | Tensor, w: Quantized, bias: Tensor | None, low: Tensor, up: Tensor) -> Tensor:
     """`a @ w.T + bias + low @ up.T`, in the dtype of `low`. Not differentiable."""
-    operands = _operands(a, w)
+    if is_packed(w.codes, w.scale):
+        return cast(Tensor, scaled_linear(a, w, bias, residual=low.detach() @ up.detach().T, out_dtype=low.dtype))
+    operands = check_operands(a, w)
     checks.companion("low", low, checks.FLOATS, (*a.shape[:-1], low.shape[-1]), "a", operands.a)
     checks.companion("up", up, (low.dtype,), (w.shape[0], low.shape[-1]), "a", operands.a)
     if bias is not None:

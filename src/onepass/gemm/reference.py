@@ -9,10 +9,21 @@ from torch import Tensor
 
 from onepass.activation.constants import GATED
 from onepass.activation.reference import activate
-from onepass.gemm.arguments import GemmArgs, GemmResults, LowRankArgs
+from onepass.gemm import groups
+from onepass.gemm.arguments import (
+    GemmArgs,
+    GemmResults,
+    GroupedArgs,
+    InputGradientArgs,
+    LowRankArgs,
+    PackedArgs,
+    allocate,
+)
 from onepass.gemm.problem import describe
 from onepass.quant.constants import STRIP, Group
-from onepass.quant.reference import measure_and_encode, spread
+from onepass.quant.formats import format_or_none
+from onepass.quant.packed.reference import values_of
+from onepass.quant.reference import dequantize, measure_and_encode, spread
 
 _EXACT_K = 1024  # float32 holds a sum of this many INT8 products exactly
 
@@ -38,21 +49,50 @@ def scaled_linear(args: GemmArgs) -> GemmResults:
     shape = (*a.shape[:-1], len(w))
     if args.dtype == torch.int32:
         return GemmResults(accumulators.int().reshape(shape), None)
-    z = (accumulators * (x_scale * y_scale.T)).reshape(shape)
+    return _epilogue((accumulators * (x_scale * y_scale.T)).reshape(shape), args)
+
+
+def _epilogue(z: Tensor, args: GemmArgs | PackedArgs) -> GemmResults:
     if args.bias is not None:
         z = z + args.bias.float()
     if args.activation in GATED:
-        z = activate(z[..., : len(w) // 2], problem.activation) * z[..., len(w) // 2 :]
+        z = activate(z[..., : len(args.w) // 2], GATED[args.activation]) * z[..., len(args.w) // 2 :]
     else:
-        z = activate(z, problem.activation)
+        z = activate(z, args.activation)
     if args.gate is not None:
         z = z * args.gate.float()
     if args.residual is not None:
         z = z + args.residual.float()
-    return (
-        GemmResults(*measure_and_encode(z, args.dtype, STRIP)) if problem.out else GemmResults(z.to(args.dtype), None)
-    )
+    if format_or_none(args.dtype):
+        return GemmResults(*measure_and_encode(z, args.dtype, STRIP))
+    return GemmResults(z.to(args.dtype), None)
 
 
 def low_rank_linear(args: LowRankArgs) -> Tensor:
     return scaled_linear(args.as_gemm(args.low.float() @ args.up.float().T)).out
+
+
+def _copy(values: GemmResults, into: GemmResults) -> None:
+    for result, value in zip(into, values, strict=True):
+        if result is not None and value is not None:
+            result.copy_(value)
+
+
+def grouped_linear(args: GroupedArgs) -> GemmResults:
+    results = allocate(args.gemm)
+    groups.one_by_one(lambda group, made: _copy(scaled_linear(group), made), args.gemm, args.offsets, results)
+    return results
+
+
+def packed_linear(args: PackedArgs) -> GemmResults:
+    def multiply(group: PackedArgs, made: GemmResults) -> None:
+        _copy(_epilogue(group.a.float() @ values_of(group.packed).T, group), made)
+
+    groups.each_packed(multiply, args, results := allocate(args))
+    return results
+
+
+def grouped_input_gradient(args: InputGradientArgs) -> Tensor:
+    out = args.grad.new_empty((len(args.grad), args.packed.shape[-1]))
+    groups.input_gradient(dequantize, lambda packed, dtype: values_of(packed).to(dtype), args, out)
+    return out

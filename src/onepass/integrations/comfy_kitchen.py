@@ -1,4 +1,4 @@
-"""A comfy-kitchen backend for its FP8 conversions, INT8 linear layers, AdaLN, RoPE and attention.
+"""A comfy-kitchen backend for its FP8, INT8, NVFP4 and MXFP8 ops, AdaLN, RoPE and attention.
 
 The library passes a call that the constraints here turn down to its next backend, which also reports bad arguments.
 """
@@ -28,12 +28,12 @@ def register(*, attention: bool = True) -> None:
 
     With `attention`, `onepass.attention` also takes the calls of `int8_attention`.
     """
-    from onepass.integrations._kitchen import adaln, fp8, int8, rope
+    from onepass.integrations._kitchen import adaln, fp8, int8, microscaled, rope
     from onepass.integrations._kitchen.attention import register as register_attention
 
     if attention:
         register_attention()
-    served = fp8.SERVED | int8.SERVED | adaln.SERVED | rope.SERVED
+    served = fp8.SERVED | int8.SERVED | microscaled.SERVED | adaln.SERVED | rope.SERVED
     constraints = {
         name: FunctionConstraints(parameters, call_rules=(partial(_kernel_rule, next(iter(parameters))), rule))
         for name, (_, parameters, rule) in served.items()

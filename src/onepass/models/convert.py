@@ -1,13 +1,13 @@
-"""Turning a model's linear layers into 8-bit ones, and fusing the blocks around them."""
+"""Turning a model's linear layers and experts into quantised ones, and fusing the blocks around them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from onepass.models import blocks, offloading
+from onepass.models import blocks, experts, offloading
 from onepass.models.attention import switch_attention
 from onepass.models.blocks.patches import swap_patches
 from onepass.models.libraries import make_savable, place
@@ -16,7 +16,10 @@ from onepass.models.recipe import Recipe, Target
 from onepass.models.report import Report, converted_share, described
 from onepass.models.swap import accelerate
 from onepass.models.trace import Unknown
+from onepass.nn.experts import QuantExperts
+from onepass.nn.holder import CodesHolder
 from onepass.nn.linear import QuantLinear
+from onepass.quant import Quantized
 
 
 def _without_fast_path(module: Any) -> None:
@@ -29,7 +32,11 @@ def _without_fast_path(module: Any) -> None:
 
 def _unknown_blocks(model: nn.Module, report: Report) -> list[str]:
     """The outermost members of module lists that hold several 8-bit layers, and no block that `report` names."""
-    named = {name for name in report.swapped | report.left if not isinstance(model.get_submodule(name), QuantLinear)}
+    named = {
+        name
+        for name in report.swapped | report.left
+        if not isinstance(model.get_submodule(name), (QuantLinear, QuantExperts))
+    }
     holders = {above for name in named for above in ancestry(name)}
     found: dict[str, None] = {}
     for path, module in model.named_modules():
@@ -50,6 +57,7 @@ def _stacked_experts(model: nn.Module) -> list[str]:
         name
         for name, module in model.named_modules()
         if not hasattr(module, "kernel_size")
+        and not isinstance(module, CodesHolder)
         and any(each.dim() == 3 and len(each) > 1 and min(each.shape[1:]) >= 16 for each in module.parameters(False))
     ]
 
@@ -60,7 +68,9 @@ def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
     for name, module in model.named_modules():
         for child in swap_patches(module):
             report.swapped[dotted(name, child)] = "a matrix product, in its own type"
-        if isinstance(module, QuantLinear):
+        if isinstance(module, QuantExperts):
+            report.swapped[name] = described(module)
+        elif isinstance(module, QuantLinear):
             report.swapped[name] = described(module)
             if recipe is not None and recipe.quantize_grad:
                 module.quantize_grad = True
@@ -74,7 +84,9 @@ def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
             except Unknown as reason:
                 report.left[name] = f"not fused: {reason}"
     report.left |= dict.fromkeys(_unknown_blocks(model, report), "not fused: it is not of a known kind")
-    report.left |= {name: "its experts are not linear layers, and stay in floats" for name in _stacked_experts(model)}
+    for name in _stacked_experts(model):
+        why = "" if experts.is_experts(model.get_submodule(name)) else ", as it is not of transformers' interface"
+        report.left[name] = "its experts stay in floats" + why
     report.share = converted_share(model)
     rest = accelerate(model)  # within fused blocks too, for the calls that they leave to their own forward
     report._classes = rest._classes
@@ -86,9 +98,23 @@ def fuse_blocks(model: nn.Module, recipe: Recipe | None = None) -> Report:
     return report
 
 
+def converted_experts(recipe: Recipe, ready: Mapping[str, Quantized], module: nn.Module) -> QuantExperts:
+    """`ready` has any stacks that were quantised as they were read."""
+    weights = {
+        role: ready[role].to(getattr(module, layout.name).device)
+        if role in ready
+        else recipe.stack(getattr(module, layout.name), layout)
+        for role, layout in experts.layouts(module).items()
+    }
+    return experts.ConvertedExperts.around(module, weights, experts.biases_of(module), recipe.inputs)
+
+
 def convert(model: nn.Module, recipe: Recipe, targets: Iterable[Target]) -> None:
     for names, rotation in targets:  # by name, so that nothing here keeps a replaced layer alive
-        make = partial(QuantLinear, dtype=recipe.dtype, rotation=rotation)
+        if experts.is_experts(model.get_submodule(names[0])):
+            make: Any = partial(converted_experts, recipe, {})
+        else:
+            make = partial(QuantLinear, dtype=recipe.dtype, per=recipe.per, inputs=recipe.inputs, rotation=rotation)
         place(model, names, offloading.converted(model.get_submodule(names[0]), make))
 
 
@@ -101,18 +127,23 @@ def quantize_model(
     rotate: bool = True,
     quantize_grad: bool = False,
     attention: bool = False,
+    group_size: int | None = None,
+    quantize_inputs: bool | None = None,
 ) -> Report:
-    """Gives the linear layers of `model` 8-bit weights and fuses its known blocks, in place. Returns a report.
+    """Quantises the linear layers and the experts of `model` and fuses its known blocks, in place. Returns a report.
 
-    Embeddings and heads are left, as are layers with fewer than `min_features` inputs or outputs. `skip` leaves more:
-    each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated, unless
-    `rotate` is False. `quantize_grad` makes the backward's GEMM 8-bit too, for a second copy of each weight.
+    Embeddings, heads and routers are left, as are layers with fewer than `min_features` inputs or outputs. `skip`
+    leaves more: each is a module's name, the end of one, or a glob, and covers all within that module. INT8 is rotated,
+    unless `rotate` is False. `quantize_grad` makes the backward's GEMM 8-bit too, for a second copy of each weight.
     `attention` runs the attention of transformers' and diffusers' models in 8 bits, where that is faster.
+
+    `dtype` may also be "int4", in groups of `group_size`, "nvfp4", "mxfp4" or "mxfp8". Those leave inputs in 16 bits
+    and the 8-bit types quantise them, unless `quantize_inputs` says otherwise.
     """
     checked_model(model)
-    recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad, attention)
+    recipe = Recipe.checked(dtype, skip, min_features, rotate, quantize_grad, attention, group_size, quantize_inputs)
     chosen, left = recipe.targets(model)
     convert(model, recipe, chosen)
     report = fuse_blocks(model, recipe)
-    report.left = left | report.left
+    report.left = left | report.left | left
     return report

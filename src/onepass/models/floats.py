@@ -1,11 +1,13 @@
-"""Turning 8-bit layers back into float ones."""
+"""Turning quantised layers back into float ones."""
 
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import nn
 
 from onepass.models import adapters
+from onepass.models.experts import ConvertedExperts
 from onepass.nn.linear import QuantLinear
 from onepass.quant import dequantize
 
@@ -27,14 +29,13 @@ def float_layer(layer: QuantLinear) -> nn.Module:
 def dequantize_model(model: nn.Module) -> nn.Module:
     names: dict[int, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, QuantLinear):
-            if module.codes.is_meta:
+        if isinstance(module, (QuantLinear, ConvertedExperts)):
+            if (module if isinstance(module, QuantLinear) else module.down).codes.is_meta:
                 raise ValueError(f"{name} must hold its weight to be dequantised, but it is offloaded")
             names.setdefault(id(module), []).append(name)
     for known_as in names.values():
-        layer = model.get_submodule(known_as[0])
-        assert isinstance(layer, QuantLinear)
-        plain = float_layer(layer)
+        layer: Any = model.get_submodule(known_as[0])
+        plain = float_layer(layer) if isinstance(layer, QuantLinear) else layer.in_floats()
         for name in known_as:
             model.set_submodule(name, plain)
     return model

@@ -1,9 +1,13 @@
 """A model, and the dotted names of what it holds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch.nn import Module
 
+from onepass.nn.experts import QuantExperts
+from onepass.nn.holder import CodesHolder
+from onepass.nn.linear import QuantLinear
 from onepass.runtime.compat.modules import uncompiled
 
 
@@ -27,3 +31,17 @@ def ancestry(name: str) -> list[str]:
     """From the model itself down to `name`."""
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(len(parts) + 1)]
+
+
+def holders(modules: Mapping[str, Module]) -> dict[str, tuple[CodesHolder, str | None]]:
+    """Each linear layer and each stack of experts that holds codes, with how its inputs are scaled."""
+    found: dict[str, tuple[CodesHolder, str | None]] = {}
+    for name, module in modules.items():
+        if isinstance(module, QuantLinear):
+            found[name] = module, module._scaling()
+        elif isinstance(module, QuantExperts):
+            found |= {
+                dotted(name, "gate_up"): (module.gate_up, module.inputs),
+                dotted(name, "down"): (module.down, module.inputs),
+            }
+    return found

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onepass.nn.holder import CodesHolder
 from onepass.nn.linear import QuantLinear
 
 
@@ -64,7 +65,7 @@ def _on_disk(tensor: Tensor, folder: str | None) -> Tensor:
     return copy.view(tensor.shape).copy_(tensor)
 
 
-def converted(layer: nn.Module, convert: Callable[[nn.Module], QuantLinear]) -> QuantLinear:
+def converted(layer: nn.Module, convert: Callable[[nn.Module], nn.Module]) -> nn.Module:
     """`convert(layer)`, placed or offloaded as `layer` is."""
     if (hook := placing_hook(layer)) is None:
         return convert(layer)
@@ -74,15 +75,18 @@ def converted(layer: nn.Module, convert: Callable[[nn.Module], QuantLinear]) -> 
         new = convert(layer)
     finally:
         hook.post_forward(layer, None)
-    weights = None
+    weights, whole = None, not isinstance(new, QuantLinear)  # experts keep their tensors in two children
     if hook.offload:
-        store, key = getattr(hook.weights_map, "dataset", None), getattr(hook.weights_map, "prefix", "") + "weight"
+        store, prefix = getattr(hook.weights_map, "dataset", None), getattr(hook.weights_map, "prefix", "")
+        keys = [prefix + name for name, _ in layer.named_parameters(recurse=False) if not name.endswith("bias")]
         new.cpu()
-        if key in (getattr(store, "index", None) or ()):
-            new.codes = _on_disk(new.codes, getattr(store, "save_folder", None))
+        if keys[0] in (getattr(store, "index", None) or ()):
+            for holder in (each for each in new.modules() if isinstance(each, CodesHolder)):
+                holder.codes = _on_disk(holder.codes, getattr(store, "save_folder", None))
         weights = {name: tensor.detach() for name, tensor in new.named_parameters()}
-        held = getattr(store, "state_dict", store)
-        if isinstance(held, dict) and key in held:  # let go of the floats
-            held[key] = held[key].to("meta")
-    placing = hooks.AlignDevicesHook(hook.execution_device, hook.offload, hook.io_same_device, weights)
+        if isinstance(held := getattr(store, "state_dict", store), dict):  # let go of the floats
+            held.update({key: held[key].to("meta") for key in keys if key in held})
+    placing = hooks.AlignDevicesHook(
+        hook.execution_device, hook.offload, hook.io_same_device, weights, place_submodules=whole
+    )
     return hooks.add_hook_to_module(new, placing)

@@ -5,17 +5,25 @@ from dataclasses import dataclass, field
 
 from torch.nn import Module
 
-from onepass.nn.linear import QuantLinear
+from onepass.nn.experts import QuantExperts
+from onepass.nn.holder import CodesHolder
 
 
-def described(layer: QuantLinear) -> str:
-    return layer._format().label + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
+def described(layer: CodesHolder | QuantExperts) -> str:
+    if isinstance(layer, QuantExperts):
+        stepwise = layer._function is None or layer._after is not None
+        return (
+            f"{layer.num_experts} experts in {described(layer.gate_up)}"
+            + ", with its activation or norm unfused" * stepwise
+        )
+    groups = f" in groups of {layer.per[1]}" if layer._packing == "int4" else ""
+    return layer._format().label + groups + f", rotated in groups of {layer.rotation}" * bool(layer.rotation)
 
 
 def converted_share(model: Module) -> float:
-    layers = [module for module in model.modules() if isinstance(module, QuantLinear)]
+    layers = [module for module in model.modules() if isinstance(module, CodesHolder)]
     codes = {id(layer.codes) for layer in layers}
-    converted = sum(layer.in_features * layer.out_features * layer._dtype.itemsize for layer in layers)
+    converted = sum(layer.codes.numel() * layer._format().packing * layer._dtype.itemsize for layer in layers)
     rest = sum(each.numel() * each.element_size() for each in model.parameters() if id(each) not in codes)
     return converted / max(converted + rest, 1)
 
@@ -27,7 +35,7 @@ class Report:
     swapped: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     _classes: dict[str, str] = field(default_factory=dict)
-    share: float | None = None  # of the model's bytes, as they were in floats, that 8-bit layers now hold
+    share: float | None = None  # of the model's bytes, as they were in floats, that quantised layers now hold
 
     def _update(self, later: "Report") -> None:
         self.swapped |= later.swapped

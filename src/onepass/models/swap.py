@@ -14,7 +14,8 @@ from onepass.models.names import checked_model
 from onepass.models.report import Report
 from onepass.models.swapped import planner
 from onepass.models.trace import Trace, Unknown, original_forward
-from onepass.nn.linear import QuantLinear
+from onepass.nn.experts import QuantExperts
+from onepass.nn.holder import CodesHolder
 from onepass.nn.swapping import is_swapped, swap
 from onepass.runtime.compat.modules import children
 
@@ -69,7 +70,9 @@ def accelerate(model: nn.Module) -> Report:
     fused: set[int] = set()
     for name, module in model.named_modules():
         report._classes[name] = type(module).__name__
-        if isinstance(module, QuantLinear) or type(module) is nn.ModuleDict:  # most of a model, and nothing to trace
+        if (
+            isinstance(module, (CodesHolder, QuantExperts)) or type(module) is nn.ModuleDict
+        ):  # most of a model, and nothing to trace
             continue
         try:
             report.swapped[name], skipped = _swap(module)

@@ -1,5 +1,6 @@
 """The ops as modules. Pickles name this package, so the classes say that they live here."""
 
+from onepass.nn.experts import QuantExperts
 from onepass.nn.layers import GELUTanh, LayerNorm, RMSNorm
 from onepass.nn.linear import QuantLinear
 from onepass.nn.mlp import QuantMLP
@@ -11,6 +12,7 @@ __all__ = [
     "FeaturePropagation",
     "GELUTanh",
     "LayerNorm",
+    "QuantExperts",
     "QuantLinear",
     "QuantMLP",
     "RMSNorm",

@@ -69,14 +69,16 @@ def share_input(layers: Sequence[Any]) -> bool:
         parameters, buffers, _ = members(layer)
         if layer.inputs is not None and buffers["input_scale"] is not None:
             return False
-        kinds.add((layer.inputs is None, layer.rotation, _INPUT_TYPES[parameters["codes"].dtype]))
+        kinds.add(
+            (layer.inputs is None, layer.rotation, bool(layer._packing) or _INPUT_TYPES[parameters["codes"].dtype])
+        )
     return len(kinds) == 1
 
 
 def _input_type(layer: QuantLinear) -> torch.dtype | None:
     """Of the codes that a kernel before `layer` may write for it."""
     parameters, buffers, _ = members(layer)
-    by_row = layer.inputs is not None and buffers["input_scale"] is None
+    by_row = layer.inputs is not None and buffers["input_scale"] is None and not layer._packing
     return _INPUT_TYPES[parameters["codes"].dtype] if by_row else None
 
 
@@ -127,7 +129,7 @@ def hidden(a: Input, ups: Sequence[Any], name: str | None, activate: Callable[[T
         if (result := joined.gemm(a, ups, dtype, GATED_FORM[name], quantize_to)) is not None:
             return result
     # Left unrounded, it gives the bits of the joined GEMM, wherever an offloader has put the weights.
-    factor = up._gemm(a, torch.float32 if up.per == "row" else dtype)
+    factor = up._gemm(a, torch.float32 if up.per == "row" or up._packing else dtype)
     return gate._gemm(a, dtype, activation=name, gate=factor, quantize_to=quantize_to)
 
 

@@ -7,7 +7,7 @@ the addresses that the parts have at each call, and is let go of when any part i
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,13 +18,15 @@ from onepass.nn.linear import Input, QuantLinear
 from onepass.nn.weight import Codes
 from onepass.quant import Quantized
 from onepass.quant.constants import STRIP, STRIP_PER, scale_shape
-from onepass.quant.quantized import unchecked
+from onepass.quant.quantized import assembled, unchecked
+from onepass.runtime import layout
 from onepass.runtime.compat.modules import is_exporting, member, members
 
 
 class _Whole(NamedTuple):
     codes: Tensor
     scale: Tensor
+    further: Tensor | None = None  # a packed format's zero points or global scales, which are listed after the scales
 
 
 # By the addresses of the parts' codes and then of their scales. An entry holds that memory, so they cannot be reused.
@@ -36,11 +38,28 @@ def _addresses(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[int, 
     return tuple([tensor.data_ptr() for tensor in (*codes, *scales)])
 
 
+def _has_whole_rows(layer: QuantLinear) -> bool:
+    """Whether each tensor has a row for each output. The parts of a packed one must stay on 16-byte boundaries."""
+    return layer.per == "row" or (
+        bool(layer._packing) and "order" not in layer._optional and layer.out_features % 16 == 0
+    )
+
+
+def _scales(layers: Sequence[Any]) -> list[Tensor]:
+    return [member(layer, name) for name in ("scale", *layers[0]._optional) for layer in layers]
+
+
+def _columns(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """The parts of each field of `_Whole`."""
+    return [codes, *(scales[i : i + len(codes)] for i in range(0, len(scales), len(codes)))]
+
+
 def joinable(layers: Sequence[Any]) -> bool:
-    if len(layers) < 2 or not all(type(layer) is QuantLinear and layer.per == "row" for layer in layers):
+    if len(layers) < 2 or not all(type(layer) is QuantLinear and _has_whole_rows(layer) for layer in layers):
         return False
     first, *others = [
         (each._format().name, each.rotation, each.in_features, each._dtype, each.bias is None, each.codes.device)
+        + (each.per, each.scale.dtype, each._optional)
         for each in layers
     ]
     return all(other == first for other in others)
@@ -49,7 +68,7 @@ def joinable(layers: Sequence[Any]) -> bool:
 def join(layers: Sequence[Any]) -> None:
     """Lay the weights end to end, if one GEMM can serve them all. Their tensors stay the same objects."""
     if joinable(layers):
-        _lay_out([layer.codes for layer in layers], [layer.scale for layer in layers])
+        _lay_out([layer.codes for layer in layers], _scales(layers))
 
 
 def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
@@ -59,7 +78,7 @@ def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
         return
     with torch.inference_mode(False):
         whole = _concatenated(codes, scales)
-        for parts, joined in (codes, whole.codes), (scales, whole.scale):
+        for parts, joined in zip(_columns(codes, scales), cast(Sequence[Tensor], whole), strict=False):
             memory, start = joined.untyped_storage(), joined.storage_offset() * joined.itemsize
             for part in parts:
                 if part.is_cuda:  # an offloader may have made it on another stream, which must not reuse it yet
@@ -73,8 +92,7 @@ def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
 
 
 def _concatenated(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> _Whole:
-    whole = Quantized.cat([unchecked(*part, "row", torch.float32) for part in zip(codes, scales, strict=True)])
-    return _Whole(whole.codes, whole.scale)
+    return _Whole(*map(layout.end_to_end, _columns(codes, scales)))
 
 
 def _forget(key: tuple[int, ...], codes: weakref.ref[Tensor]) -> None:
@@ -120,16 +138,26 @@ def gemm(
             present.append(bias)
     if torch.compiler.is_compiling():
         # Addresses are known only when the graph runs. An exported program's weights are loaded apart.
-        if is_exporting() or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers)):
+        if (
+            is_exporting()
+            or not (isinstance(a, Quantized) and a.per == "row" and joinable(layers))
+            or layers[0]._packing
+        ):
             return None
         bias, codes = torch.cat(present).detach() if present else None, [each.detach() for each in codes]
         result, scale = joined_gemm(a.codes, a.scale, codes, scales, bias, activation, dtype, quantize_to)
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
+    first, *_ = layers
+    if first._optional and all(layer._optional == first._optional for layer in layers):
+        scales = _scales(layers)
     whole = _WHOLES.get(_addresses(codes, scales))
     if whole is None or len(present) not in (0, len(layers)):
         return None
     bias = torch.cat(present) if present else None
-    weight = unchecked(*whole, "row", dtype, layers[0].rotation)
+    if first._packing:
+        weight = assembled(dict(zip(("codes", "scale", *first._optional), whole, strict=False)), first.per, dtype)
+    else:
+        weight = unchecked(whole.codes, whole.scale, "row", dtype, first.rotation)
     return scaled_linear(a, weight, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
 
 
@@ -147,7 +175,7 @@ def _run(
         whole = _concatenated(codes, scales)  # at a first call, or after an offloader's move, which costs far more
         if (apart := _apart.get()) is not None and len(set(key)) == len(key):
             apart.append(key)
-    input, weight = unchecked(a, a_scale, "row", dtype), unchecked(*whole, "row", dtype)
+    input, weight = unchecked(a, a_scale, "row", dtype), unchecked(whole.codes, whole.scale, "row", dtype)
     result = scaled_linear(input, weight, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)
     return (result.codes, result.scale) if isinstance(result, Quantized) else (result, a_scale.new_empty(0))
 

@@ -50,7 +50,7 @@ class QuantMLP(Module):
         norm: Module,
         up: Module,
         down: Module,
-        dtype: torch.dtype = torch.float8_e4m3fn,
+        dtype: torch.dtype | str = torch.float8_e4m3fn,
         *,
         activation: str = "gelu_tanh",
         gate: Module | None = None,

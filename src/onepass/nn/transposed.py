@@ -3,6 +3,7 @@
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from onepass.gemm import scaled_linear
@@ -23,8 +24,8 @@ def input_gradient(grad: Tensor, weight: Quantized, rotation: int | None) -> Ten
     source = weight.codes.data_ptr(), weight.scale.data_ptr(), write_count(weight.codes), write_count(weight.scale)
     copy = _COPIES.get(memory := weight.codes.untyped_storage())
     if copy is None or copy.source != source:
-        values = dequantize(weight).T.contiguous()
-        copy = _COPIES[memory] = _Copy(source, quantize(values, weight.format.storage, rotation=rotation))
+        values, dtype = dequantize(weight).T.contiguous(), torch.int8 if weight.format.group else weight.format.storage
+        copy = _COPIES[memory] = _Copy(source, quantize(values, dtype, rotation=rotation))
     codes = quantize(grad, weight.format.input_format.storage, rotation=rotation)
     result = scaled_linear(codes, copy.weight, out_dtype=grad.dtype)
     assert isinstance(result, Tensor)

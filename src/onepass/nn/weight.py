@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from onepass.quant import Quantized, dequantize, quantize
-from onepass.quant.quantized import unchecked
+from onepass.quant import Quantized, dequantize
+from onepass.quant.ops import quantize_like
 from onepass.runtime.compat import modules, pytorch
 
 
@@ -51,9 +51,8 @@ def requantize(weight: Quantized, values: Tensor) -> None:
     """Write `values` into the memory of `weight`, under new scales."""
     if values.shape != weight.shape:
         raise ValueError(f"weight must keep its shape, {tuple(weight.shape)}, got {tuple(values.shape)}")
-    new = quantize(values.detach().to(weight.device), weight.format.storage, weight.per, rotation=weight.rotation)
-    weight.codes.copy_(new.codes)
-    weight.scale.copy_(new.scale)
+    for name, new in quantize_like(values.detach().to(weight.device), weight)._tensors().items():
+        getattr(weight, name).copy_(new)
     torch.autograd.graph.increment_version([weight.codes, weight.scale])  # which a write from a view's op does not
 
 
@@ -85,7 +84,7 @@ class WeightView(Tensor):
         if values.shape != self.shape or values.device != self.device:
             wanted, got = (f"{tuple(each.shape)} on {each.device}" for each in (self, values))
             raise ValueError(
-                f"the data of an 8-bit weight must be {wanted}, got {got}: move the layer with layer.to(device), or"
+                f"the data of a quantised weight must be {wanted}, got {got}: move the layer with layer.to(device), or"
                 " resize it before it is converted"
             )
         self.copy_(values.detach())
@@ -153,7 +152,7 @@ class LayerWeight(WeightView, Quantized):
     """`QuantLinear.weight`: a `Quantized` to onepass, and the tensor of its values to code written for `nn.Linear`."""
 
     def __init__(self, whole: Quantized) -> None:
-        self.codes, self.scale, self.per, self.rotation = whole.codes, whole.scale, whole.per, whole.rotation
+        vars(self).update(whole._tensors(), per=whole.per, rotation=whole.rotation)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """A move keeps the codes, and a cast gives the values."""
@@ -171,7 +170,7 @@ class LayerWeight(WeightView, Quantized):
         return Quantized, (*placeholder, "tensor"), self._whole.__getstate__()
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return unchecked(self.codes.clone(), self.scale.clone(), self.per, self.dtype, self.rotation)
+        return self._with({name: each.clone() for name, each in self._tensors().items()})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._whole)

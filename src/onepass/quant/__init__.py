@@ -1,4 +1,4 @@
-"""8-bit codes with float32 scales."""
+"""Codes with their scales: the 8-bit formats, and in `packed/` those with small groups."""
 
 from onepass.quant.ops import dequantize, quantize
 from onepass.quant.quantized import Quantized

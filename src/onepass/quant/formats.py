@@ -1,7 +1,10 @@
-"""The formats of codes. A new one is a record here, and a decoder in `gpu_math`, `cpu_math` and `reference`."""
+"""The formats of codes. A new one is a record here, and a decoder in `gpu_math`, `cpu_math` and `reference`.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+The packed formats have theirs in `packed/`.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +29,12 @@ class Format:
     mantissa: int = 0  # bits of a float
     bias: int = 0  # of a float's exponent
     scale_dtype: torch.dtype = torch.float32
+    group: int = 0  # of a packed format: the values that share a scale, unless another size is asked for
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The sizes that a packed format's groups can have."""
+        return (32, 64, 128) if self.integer else (self.group,)
 
     @property
     def packing(self) -> int:
@@ -39,12 +48,12 @@ class Format:
 
     @property
     def label(self) -> str:
-        return self.family if self.integer else f"{self.family} {self.name}"
+        return self.name.upper() if self.group else self.family if self.integer else f"{self.family} {self.name}"
 
     @property
     def input_format(self) -> "Format":
         """For the input of such a weight. e5m2 is for weights that need its range; inputs do better with e4m3."""
-        return INT8 if self.integer else E4M3
+        return INT8 if self.integer or self.group else E4M3
 
     @property
     def encoding(self) -> Encoding:
@@ -59,6 +68,15 @@ E4M3 = Format("e4m3", torch.float8_e4m3fn, bits=8, largest=448.0, integer=False,
 E5M2 = Format("e5m2", torch.float8_e5m2, bits=8, largest=57344.0, integer=False, mantissa=2, bias=15)
 INT8 = Format("int8", torch.int8, bits=8, largest=127.0, integer=True)
 
+E8M0 = torch.float8_e8m0fnu  # a power of two
+INT4 = Format("int4", torch.uint8, bits=4, largest=7.0, integer=True, group=128)  # with scales of any float type
+NVFP4 = Format("nvfp4", torch.uint8, 4, 6.0, False, mantissa=1, bias=1, scale_dtype=E4M3.storage, group=16)
+MXFP4 = replace(NVFP4, name="mxfp4", scale_dtype=E8M0, group=32)
+MXFP8 = replace(E4M3, name="mxfp8", scale_dtype=E8M0, group=32)
+PACKED = {format.name: format for format in (INT4, NVFP4, MXFP4, MXFP8)}
+INT4_SCALES = (torch.bfloat16, torch.float16, torch.float32)
+_BY_BOTH_DTYPES = {(format.storage, format.scale_dtype): format for format in PACKED.values()}
+
 # Public functions and operator schemas name an 8-bit format by its dtype. These are the only way from one to the other.
 _BY_DTYPE = {format.storage: format for format in (E4M3, E5M2, INT8)}
 CODE_TYPES = tuple(_BY_DTYPE)
@@ -67,6 +85,16 @@ CODE_TYPES = tuple(_BY_DTYPE)
 def format_of(dtype: torch.dtype) -> Format:
     """The format that `dtype`, one of CODE_TYPES, names."""
     return _BY_DTYPE[dtype]
+
+
+def format_for(codes: torch.dtype, scale: torch.dtype | None) -> Format:
+    """Of any format. The packed ones differ in the types of their scales."""
+    return _BY_BOTH_DTYPES.get((codes, scale)) or (INT4 if codes == INT4.storage else _BY_DTYPE[codes])  # type: ignore[arg-type]
+
+
+def is_packed(codes: Any, scale: Any) -> bool:
+    """Of tensors that have not been checked."""
+    return getattr(codes, "dtype", None) is torch.uint8 or getattr(scale, "dtype", None) is E8M0
 
 
 def format_or_none(dtype: torch.dtype | None) -> Format | None:

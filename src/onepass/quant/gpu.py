@@ -241,10 +241,21 @@ def quantize(args: QuantizeArgs, results: QuantizeResults) -> Callable[..., obje
     if input.numel() == 0:
         return lambda input, codes, scale: scale.fill_(LEAST_SCALE)
     kind = _Conversion(input.get_device(), args.dtype, group, args.rotation)
-    encoding, find_maxima, find_scales, count = _measuring(kind, matrix_sizes(input, group))
-    write = encoding.bind(input, *results)
+    return layout.reading_rows(_quantizer(kind, matrix_sizes(input, group), input.dtype), [input], width(input))
+
+
+def quantize_dense_rows(
+    shape: tuple[int, int], values: torch.dtype, codes: torch.dtype, rotation: int, index: int
+) -> Callable[..., object]:
+    """Binds `quantize` by row, for a matrix that does not exist yet."""
+    return _quantizer(_Conversion(index, codes, ROW, rotation), Sizes(*shape, shape[1]), values)
+
+
+def _quantizer(kind: _Conversion, sizes: Sizes, values: torch.dtype) -> Callable[..., object]:
+    encoding, find_maxima, find_scales, count = _measuring(kind, sizes)
+    write = encoding.bind(values, kind.dtype, format_of(kind.dtype).scale_dtype)
     if find_maxima is None or find_scales is None:
-        return layout.reading_rows(write, [input], width(input))
+        return write
 
     def fill(x: Tensor, codes: Tensor, scale: Tensor) -> None:
         maxima = scale.new_empty(count)
@@ -252,7 +263,7 @@ def quantize(args: QuantizeArgs, results: QuantizeResults) -> Callable[..., obje
         find_scales(maxima, scale)
         write(x, codes, scale)
 
-    return layout.reading_rows(fill, [input], width(input))
+    return fill
 
 
 def quantize_any_rows(args: QuantizeArgs) -> Callable[[int], Callable[..., object]] | None:

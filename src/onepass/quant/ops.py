@@ -7,8 +7,9 @@ from torch import Tensor
 
 from onepass.quant.arguments import QuantizeArgs, QuantizeResults
 from onepass.quant.constants import Per, check_rotation, checked_per, group_of, scale_shape
-from onepass.quant.formats import CODE_TYPES, format_of
-from onepass.quant.quantized import Quantized, checked_group, unchecked
+from onepass.quant.formats import CODE_TYPES, INT4, INT4_SCALES, NVFP4, PACKED, Format, format_of
+from onepass.quant.packed.ops import global_scale_for, pack, recode, unpack
+from onepass.quant.quantized import Quantized, assembled, check_packed_shape, checked_group, packed_group, unchecked
 from onepass.runtime import checks
 from onepass.runtime.call_cache import CallCache
 from onepass.runtime.layout import dense_like
@@ -64,21 +65,84 @@ def _validate(input: Tensor, dtype: torch.dtype, per: Per, rotation: int | None)
 _measure = CallCache(measure_and_encode, _validate).call
 
 
+def packed_format(name: str) -> Format:
+    if name not in PACKED:
+        known = f"{', '.join(map(str, CODE_TYPES))}, or one of {list(PACKED)}"
+        raise checks.DtypeError(f"dtype must be {known}, got {name!r}")
+    return PACKED[name]
+
+
+def _quantize_packed(
+    input: Tensor, format: Format, per: Per | None, zero_point: bool | None, **unused: object
+) -> Quantized:
+    checks.tensor("input", input)
+    check_packed_shape("input", input.shape, format)
+    for name, value in unused.items():
+        if value is not None:
+            raise ValueError(f"{name} must be None for {format.label}, got {checks.shown(value)}")
+    if not any(zero_point is each for each in (None, False, format is INT4)):
+        raise ValueError(f'zero_point must be None, False, or for "int4" True, got {zero_point!r}')
+    size = format.group if per is None else packed_group("per", per, format)
+    scale_dtype = input.dtype if format is INT4 and input.dtype in INT4_SCALES else format.scale_dtype
+    return _packed(input, format, scale_dtype, size, format is INT4 and zero_point is not False)
+
+
+def _packed(input: Tensor, format: Format, scale_dtype: torch.dtype, size: int, zero_point: bool) -> Quantized:
+    outer = global_scale_for(input) if format is NVFP4 else None
+    codes, scale, zero = pack(input, outer, format.storage, scale_dtype, size, zero_point, False)
+    return assembled(
+        {"codes": codes, "scale": scale, "zero_point": zero, "global_scale": outer}, (1, size), input.dtype
+    )
+
+
+def quantize_like(input: Tensor, like: Quantized) -> Quantized:
+    """Under new scales, in the format of `like` and with its settings."""
+    if not like.format.group:
+        return quantize(input, like.format.storage, like.per, rotation=like.rotation)
+    input = input if like.order is None else input.index_select(-1, like.order.to(input.device))
+    made = _packed(input, like.format, like.scale.dtype, int(like.per[1]), like.zero_point is not None)
+    return made._with(like._tensors() | made._tensors())
+
+
+def recoded(q: Quantized, dtype: torch.dtype, rotation: int | None) -> Quantized:
+    """A packed `q` as 8-bit codes with a scale for each row."""
+    if q.order is not None:
+        return quantize(values_of(q, torch.float32), dtype, rotation=rotation)
+    codes, scale = recode(*q._packed(), dtype, rotation or 1)
+    return unchecked(codes, scale, "row", q.dtype, rotation)
+
+
+def values_of(q: Quantized, dtype: torch.dtype) -> Tensor:
+    """`dequantize` without its checks, which Dynamo forbids a backward to make."""
+    if not q.format.group:
+        return _dequantize(q.codes, q.scale, dtype, group_of(q.per), q.rotation or 1)
+    values = unpack(*q._packed(), dtype, 1)
+    return values if q.order is None else values.index_select(-1, q.order.argsort())
+
+
 def quantize(
     input: Tensor,
-    dtype: torch.dtype = torch.float8_e4m3fn,
-    per: Per = "row",
+    dtype: torch.dtype | str = torch.float8_e4m3fn,
+    per: Per | None = None,
     scale: Tensor | float | None = None,
     *,
     rotation: int | None = None,
+    zero_point: bool | None = None,
 ) -> Quantized:
     """Round `input / scale` to the nearest code of `dtype`, saturating. Not differentiable.
 
     With no `scale`, each group's largest magnitude maps to the largest code. A given one is a float32 tensor of the
     shape that `per` implies, or one positive number for every group. A `rotation` of 4, 16, 64 or 256 first spreads
     each outlier over that many neighbours, by a Hadamard matrix; two operands with the same one keep their product.
+
+    `per` is "row" by default. The packed formats, "int4", "nvfp4", "mxfp4" and "mxfp8", have groups of their own and
+    measure their scales. INT4 has groups of (1, 128), (1, 64) or (1, 32), and zero points unless `zero_point=False`.
     """
-    per = per if isinstance(per, str) else checked_per(per)
+    if isinstance(dtype, str):
+        return _quantize_packed(input, packed_format(dtype), per, zero_point, scale=scale, rotation=rotation)
+    if zero_point:
+        raise ValueError(f'zero_point must be None or False unless dtype is "int4", got {zero_point!r}')
+    per = "row" if per is None else per if isinstance(per, str) else checked_per(per)
     if scale is None:
         codes, measured = _measure((input,), (dtype, per, rotation))
         return unchecked(codes, measured, per, input.dtype, rotation)
@@ -96,7 +160,7 @@ def quantize(
 
 def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:
     """`q.codes * q.scale` as `dtype`, which defaults to `q.dtype`, and rotated back. Not differentiable."""
-    group = checked_group("q", q)
+    checked_group("q", q)
     dtype = q.dtype if dtype is None else dtype
     checks.dtype("dtype", dtype, checks.FLOATS)
-    return _dequantize(q.codes, q.scale, dtype, group, q.rotation or 1)
+    return values_of(q, dtype)

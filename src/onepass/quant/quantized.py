@@ -1,30 +1,40 @@
 """The container for codes and their scales."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from onepass.quant.constants import BLOCK, Group, Per, check_rotation, checked_per, group_of, scale_shape
-from onepass.quant.formats import CODE_TYPES, Format, format_of, format_or_none
+from onepass.quant.formats import CODE_TYPES, INT4, INT4_SCALES, NVFP4, Format, format_for, is_packed
+from onepass.quant.packed.arguments import MULTIPLE, Packed
 from onepass.runtime import checks, layout, shards
 from onepass.runtime.compat import pytorch
 
+OPTIONAL = ("zero_point", "global_scale", "order")  # tensors, of the packed formats alone
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 _SHARD_ALIGNMENT = 16  # codes in each process's part of a row, so that the GEMM reads it in place
 
 
 class Quantized:
-    """8-bit `codes` that stand for `codes * scale`.
+    """`codes` that stand for `codes * scale`.
 
     `per` says which values share a scale: "tensor", "row", or a block of (1, 128) or (128, 128); leading dimensions
     count as rows. `scale` is float32, of shape (), (..., 1) or (row blocks, column blocks). `dtype` is what the values
     were made from, and what they come back as by default. With a `rotation`, the codes are of values that were rotated
     in groups of that many along each row.
+
+    The packed formats have `per=(1, size)` and a `scale` of shape (..., groups), whose dtype tells them apart. INT4 may
+    have a uint8 `zero_point` of that shape, and NVFP4 has a float32 `global_scale` of shape (..., 1). With an `order`,
+    column i of the codes is column `order[i]` of the values.
     """
 
     __module__ = "onepass"  # what pickles record; this file may move
     rotation: int | None = None  # also for pickles that have none
+    zero_point: Tensor | None = None
+    global_scale: Tensor | None = None
+    order: Tensor | None = None
 
     def __init__(
         self,
@@ -34,16 +44,29 @@ class Quantized:
         *,
         dtype: torch.dtype = torch.bfloat16,
         rotation: int | None = None,
+        zero_point: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> None:
         checks.dtype("dtype", dtype, checks.FLOATS)
         self.codes, self.scale, self.dtype, self.rotation = codes, scale, dtype, rotation
-        self.per: Per = checked_per(per)
+        self.per: Per = tuple(per) if is_packed(codes, scale) and isinstance(per, (list, tuple)) else checked_per(per)  # type: ignore[assignment]
+        if isinstance(global_scale, Tensor) and isinstance(codes, Tensor) and global_scale.dim() == 0:
+            global_scale = global_scale.expand(*codes.shape[:-1], 1).contiguous()
+        given = zip(OPTIONAL, (zero_point, global_scale, order), strict=True)
+        vars(self).update({name: value for name, value in given if value is not None})
         checked_group("", self)
+        if (
+            order is not None
+            and order.is_cpu
+            and not torch.equal(order.sort().values, torch.arange(len(order)).to(order))
+        ):
+            raise ValueError(f"order must hold each column from 0 to {len(order) - 1} once")
 
     @property
     def format(self) -> Format:
-        """What the codes are. Its `name` is "e4m3", "e5m2" or "int8"."""
-        return format_of(self.codes.dtype)
+        """What the codes are. Its `name` is "e4m3", "e5m2", "int8", "int4", "nvfp4", "mxfp4" or "mxfp8"."""
+        return format_for(self.codes.dtype, getattr(self.scale, "dtype", None))
 
     @property
     def shape(self) -> torch.Size:
@@ -62,8 +85,7 @@ class Quantized:
             raise TypeError(
                 f"device must be a torch.device, its name or a GPU's index, got {checks.shown(device)}{hint}"
             )
-        codes, scale = (tensor.to(device, non_blocking=non_blocking) for tensor in (self.codes, self.scale))
-        return self._with(codes, scale)
+        return self._with({name: each.to(device, non_blocking=non_blocking) for name, each in self._tensors().items()})
 
     def narrow(self, dim: int, start: int, length: int) -> "Quantized":
         """As `Tensor.narrow`, for a matrix: a view of some rows or columns, which may not cut a block or a rotation."""
@@ -76,10 +98,10 @@ class Quantized:
                 raise ValueError(
                     f"{name} must be a multiple of {step}, as blocks and rotations stay whole, got {value}"
                 )
-        packing, shared = self.format.packing if dim else 1, group.cols if dim else group.rows
-        codes = self.codes.narrow(dim, start // packing, length // packing)
-        scale = self.scale.narrow(dim, start // shared, layout.cdiv(length, shared)) if shared else self.scale
-        return self._with(codes, scale)
+        tensors = self._tensors()
+        for name, shared in self._spans(dim, group).items():
+            tensors[name] = tensors[name].narrow(dim, start // shared, layout.cdiv(length, shared))
+        return self._with(tensors)
 
     @staticmethod
     def cat(parts: Sequence["Quantized"]) -> "Quantized":
@@ -98,10 +120,12 @@ class Quantized:
                 raise ValueError(f"parts[{i}] must be like {first} on {first.device}, got {part} on {part.device}")
             if i < len(parts) - 1 and len(part.codes) % part._step(0):
                 raise ValueError(f"parts[{i}] must have whole blocks of {BLOCK} rows, got {len(part.codes)} rows")
-        by_row = first.per == "tensor"
-        scales = [part.scale.expand(len(part.codes), 1) if by_row else part.scale for part in parts]
-        codes, scale = layout.end_to_end([part.codes for part in parts]), layout.end_to_end(scales)
-        return unchecked(codes, scale, "row" if by_row else first.per, first.dtype, first.rotation)
+            if first.order is not None and not torch.equal(first.order, cast(Tensor, part.order)):
+                raise ValueError(f"parts[{i}] must have the order of parts[0]")
+        if first.per == "tensor":
+            parts = [unchecked(q.codes, q.scale.expand(len(q.codes), 1), "row", q.dtype, q.rotation) for q in parts]
+        names, tensors = parts[0]._spans(0, checked_group("", parts[0])), first._tensors()
+        return parts[0]._with(tensors | {name: layout.end_to_end([getattr(q, name) for q in parts]) for name in names})
 
     def shard(self, mesh: Any, dim: int, *, src_data_rank: int | None = 0) -> "Quantized":
         """A matrix cut along `dim` over a one-dimensional `DeviceMesh`: its codes and scales are DTensors."""
@@ -110,18 +134,42 @@ class Quantized:
         if size % (step * mesh.size()):
             name = "in_features" if dim else "out_features"
             raise ValueError(f"{name} must be a multiple of {step} for each of {mesh.size()} processes, got {size}")
-        scale_dim = dim if (group.cols if dim else group.rows) else None
+        cut, tensors = self._spans(dim, group), self._tensors().items()
         return self._with(
-            shards.distributed(self.codes, mesh, dim, src_data_rank),
-            shards.distributed(self.scale, mesh, scale_dim, src_data_rank),
+            {
+                name: shards.distributed(each, mesh, dim if name in cut else None, src_data_rank)
+                for name, each in tensors
+            }
         )
 
-    def _with(self, codes: Tensor, scale: Tensor) -> "Quantized":
-        return unchecked(codes, scale, self.per, self.dtype, self.rotation)
+    def _tensors(self) -> dict[str, Tensor]:
+        """Those that it has, by name."""
+        present = {name: value for name in OPTIONAL if (value := getattr(self, name)) is not None}
+        return {"codes": self.codes, "scale": self.scale, **present}
+
+    def _packed(self) -> Packed:
+        return Packed(self.codes, self.scale, self.zero_point, self.global_scale)
+
+    def _with(self, tensors: dict[str, Tensor]) -> "Quantized":
+        return assembled(tensors, self.per, self.dtype, self.rotation)
+
+    def _spans(self, dim: int, group: Group) -> dict[str, int]:
+        """The tensors that a cut of a matrix along `dim` goes through, and the values that one element spans."""
+        if dim and self.order is not None:
+            raise ValueError("a Quantized with an order cannot be cut into columns, since each group lies across them")
+        shared = group.cols if dim else group.rows
+        spans = {
+            "codes": self.format.packing if dim else 1,
+            "scale": shared,
+            "zero_point": shared,
+            "global_scale": 1 - dim,
+        }
+        return {name: span for name, span in spans.items() if span and getattr(self, name) is not None}
 
     def _kind(self) -> tuple[object, ...]:
         """What matrices must share to be joined."""
-        return self.format, checked_per(self.per), self.rotation, self.dtype, self.shape[-1], self.device
+        dtypes = [(name, each.dtype) for name, each in self._tensors().items()]
+        return dtypes, checked_group("", self), self.rotation, self.dtype, self.shape[-1], self.device
 
     def _matrix_dim(self, dim: int) -> int:
         if self.codes.dim() != 2:
@@ -130,38 +178,84 @@ class Quantized:
 
     def _step(self, dim: int) -> int:
         """A matrix can be cut along `dim` at the multiples of this."""
-        group = group_of(self.per)
+        group = checked_group("", self)
         return max(group.cols, self.rotation or 1, self.format.packing) if dim else max(group.rows, 1)
 
     def __getstate__(self) -> dict[str, Any]:
-        """`pickle` cannot read FP8 tensors back, so such codes travel as bytes."""
-        format = format_or_none(getattr(self.codes, "dtype", None))  # a pytree's leaves need not be tensors
-        if format is None or format.integer:
-            return vars(self)
-        return {**vars(self), "codes": self.codes.view(torch.uint8), "code_type": self.codes.dtype}
+        """`pickle` cannot read FP8 tensors back, so they travel as bytes."""
+        state = dict(vars(self))
+        for name, note in ("codes", "code_type"), ("scale", "scale_type"):
+            if getattr(state[name], "dtype", None) in _FP8:  # a pytree's leaves need not be tensors
+                state |= {name: state[name].view(torch.uint8), note: state[name].dtype}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "code_type" in state:
-            self.codes = self.codes.view(vars(self).pop("code_type"))
+        for name, note in ("codes", "code_type"), ("scale", "scale_type"):
+            if note in state:
+                setattr(self, name, state[name].view(vars(self).pop(note)))
 
     def __repr__(self) -> str:
         rest = f"dtype={self.dtype}" + f", rotation={self.rotation}" * bool(self.rotation)
-        return f"Quantized({self.codes.dtype}, shape={tuple(self.shape)}, per={self.per!r}, {rest})"
+        kind = self.format.name if is_packed(self.codes, self.scale) else self.codes.dtype
+        return f"Quantized({kind}, shape={tuple(self.shape)}, per={self.per!r}, {rest})"
 
 
 def checked_group(name: str, value: Any) -> Group:
     """The group of a Quantized argument. Its fields can be assigned to, so each use checks them again."""
     if not isinstance(value, Quantized):
         raise TypeError(f"{name} must be a Quantized, as onepass.quantize returns, got {type(value).__name__}")
-    prefix, group = name and name + ".", group_of(value.per)
+    prefix = name and name + "."
+    if is_packed(value.codes, value.scale):
+        return _checked_packed(prefix, value)
+    group = group_of(value.per)
     checks.tensor(prefix + "codes", value.codes, CODE_TYPES)
     shape, scale_dtypes = value.shape, (value.format.scale_dtype,)
     checks.companion(
         prefix + "scale", value.scale, scale_dtypes, scale_shape(shape, group), prefix + "codes", value.codes
     )
     check_rotation(prefix + "rotation", value.rotation, shape, group)
+    _check_absent(prefix, value, *OPTIONAL)
     return group
+
+
+def _check_absent(prefix: str, value: Quantized, *fields: str) -> None:
+    for field in fields:
+        if (found := getattr(value, field)) is not None:
+            raise ValueError(f"{prefix}{field} must be None for {value.format.label}, got {checks.shown(found)}")
+
+
+def packed_group(name: str, per: Any, format: Format) -> int:
+    allowed = [(1, size) for size in format.groups]
+    if not isinstance(per, (tuple, list)) or tuple(per) not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(str, allowed))} for {format.label}, got {per!r}")
+    return int(per[1])
+
+
+def check_packed_shape(name: str, shape: Sequence[int], format: Format) -> None:
+    if len(shape) == 0 or shape[-1] % MULTIPLE:
+        wanted = f"rows of a multiple of {MULTIPLE} values for {format.label}"
+        raise checks.ShapeError(f"{name} must have {wanted}, got shape {tuple(shape)}")
+
+
+def _checked_packed(prefix: str, value: Quantized) -> Group:
+    codes = prefix + "codes", value.codes
+    checks.tensor(*codes, (torch.uint8, torch.float8_e4m3fn))
+    format = value.format
+    check_packed_shape(prefix + "codes", value.shape if value.codes.dim() else (), format)
+    (*rows, K), size = value.shape, packed_group(prefix + "per", value.per, format)
+    groups, dtypes = (*rows, layout.cdiv(K, size)), INT4_SCALES if format is INT4 else (format.scale_dtype,)
+    checks.companion(prefix + "scale", value.scale, dtypes, groups, *codes)
+    _check_absent(
+        prefix, value, "rotation", *["zero_point"] * (format is not INT4), *["global_scale"] * (format is not NVFP4)
+    )
+    if value.zero_point is not None:
+        checks.companion(prefix + "zero_point", value.zero_point, (torch.uint8,), groups, *codes)
+    if format is NVFP4:
+        checks.companion(prefix + "global_scale", value.global_scale, (torch.float32,), (*rows, 1), *codes)
+    if value.order is not None:
+        checks.companion(prefix + "order", value.order, (torch.int32,), (K,), *codes)
+    return Group(1, size)
 
 
 def unchecked(codes: Tensor, scale: Tensor, per: Per, dtype: torch.dtype, rotation: int | None = None) -> Quantized:
@@ -171,19 +265,39 @@ def unchecked(codes: Tensor, scale: Tensor, per: Per, dtype: torch.dtype, rotati
     return made
 
 
+def assembled(tensors: dict[str, Any], per: Per, dtype: torch.dtype, rotation: int | None = None) -> Quantized:
+    """`unchecked`, with any of the optional tensors too."""
+    made = unchecked(tensors["codes"], tensors["scale"], per, dtype, rotation)
+    for name in OPTIONAL:
+        if tensors.get(name) is not None:
+            setattr(made, name, tensors[name])
+    return made
+
+
+def _optional(q: Quantized) -> list[str]:
+    """By what it was given, since a pytree's leaves may be None."""
+    return [name for name in OPTIONAL if name in vars(q)]
+
+
 def _context(q: Quantized) -> str:
     """All but the tensors, as exported programs store it."""
     per = q.per if isinstance(q.per, str) else "x".join([str(size) for size in q.per])
-    return f"{per} {_DTYPE_NAMES[q.dtype]}" + (f" {q.rotation}" if q.rotation else "")
+    return " ".join([per, _DTYPE_NAMES[q.dtype], *([str(q.rotation)] if q.rotation else _optional(q))])
 
 
 def _unflatten(leaves: Iterable[Any], context: str) -> Quantized:
-    (codes, scale), (per, dtype, *rotation) = leaves, context.split()
-    return unchecked(codes, scale, _BLOCKS.get(per, per), getattr(torch, dtype), int(*rotation) if rotation else None)
+    (codes, scale, *others), (per, dtype, *rest) = leaves, context.split()
+    rotation = int(rest[0]) if rest and not others else None
+    made = unchecked(codes, scale, _BLOCKS.get(per, per), getattr(torch, dtype), rotation)
+    for name, value in zip(rest, others, strict=False):
+        setattr(made, name, value)
+    return made
 
 
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in checks.FLOATS}
-_BLOCKS: dict[str, Per] = {f"{rows}x{BLOCK}": (rows, BLOCK) for rows in (1, BLOCK)}
+_BLOCKS: dict[str, Per] = {"128x128": (BLOCK, BLOCK), **{f"1x{size}": (1, size) for size in (16, *INT4.groups)}}
 
-pytorch.register_container(Quantized, "onepass.Quantized", ("codes", "scale"), _context, _unflatten)
+pytorch.register_container(
+    Quantized, "onepass.Quantized", lambda q: ("codes", "scale", *_optional(q)), _context, _unflatten
+)
 torch.serialization.add_safe_globals([Quantized])

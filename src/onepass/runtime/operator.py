@@ -77,7 +77,7 @@ class Operator:
             raise TypeError(f"arguments must have the fields of {schema}, got {arguments._fields}")
         self.record, self._sharding = arguments, sharding
         self._by_device: dict[torch.device, Callable[..., Any] | None] = {}
-        self._untraceable = "?" in parts["results"]
+        self._untraceable, self._single = "?" in parts["results"], parts["results"] == "Tensor"
         self._reference = self._implementation("reference")
         fast = pytorch.FAST
         self._transformable = transforms.transformable(self, fast) if batches and fast else None
@@ -156,7 +156,11 @@ class Operator:
                 bound = backend(*packed, results) if self.record else backend(*packed, *_each(results))
                 if bound is not None:
                     bound(*tensors, *_each(results))
-        return tuple(results) if isinstance(results, tuple) else results
+        return self.returned(results)
+
+    def returned(self, results: Any) -> Any:
+        """As the schema has them. A cached operator keeps even a single result in a record."""
+        return results if not isinstance(results, tuple) else results[0] if self._single else tuple(results)
 
     def binder(self, device: torch.device) -> Callable[..., Any] | None:
         """The kernel backend for this device, if it has one."""
@@ -174,15 +178,13 @@ class Operator:
     def reference(self, *args: Any) -> Any:
         if not (self.gradient or self.is_backward):
             args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
-        results = self._reference(*self._packed(args))
-        return tuple(results) if isinstance(results, tuple) else results
+        return self.returned(self._reference(*self._packed(args)))
 
     def _packed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args if self.record is None else (self.record(*args),)
 
     def _fake(self, *args: Any) -> Any:
-        results = self.allocate(*self._packed(args))
-        return tuple(results) if isinstance(results, tuple) else results
+        return self.returned(self.allocate(*self._packed(args)))
 
     def _implementation(self, name: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(f"{self.family}.{backends.MODULES[name]}"), self.name)
@@ -232,6 +234,7 @@ class _Dispatched:
 
     def __init__(self, operator: Operator) -> None:
         self.title, self.allocate, self.binder = operator.title, operator.allocate, operator.binder
+        self._returned = operator.returned
         self._run, self._count, self._cached = (
             operator.run,
             operator.tensor_count,
@@ -243,4 +246,4 @@ class _Dispatched:
 
     def call(self, *args: Any) -> Any:
         options = tuple([tuple(option) if type(option) is list else option for option in args[self._count :]])
-        return self._cached(args[: self._count], options)
+        return self._returned(self._cached(args[: self._count], options))

@@ -6,11 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from onepass.gemm.arguments import GemmArgs, GemmResults
+from onepass.gemm import groups
+from onepass.gemm.arguments import GemmArgs, GemmResults, GroupedArgs, InputGradientArgs
 from onepass.gemm.cpu import few_rows, many_rows
+from onepass.gemm.cpu.packed import packed_linear as packed_linear
 from onepass.gemm.cpu.problem import INTEGER_CODES, Problem, epilogue_of, operand_of
 from onepass.gemm.operands import Strides, in_rows, low_rank_as_residual, strides_in_place
+from onepass.quant import cpu as conversions
 from onepass.quant.constants import BLOCK, Group
+from onepass.quant.packed.arguments import Packed
+from onepass.quant.packed.cpu import unpack_into
 from onepass.runtime.cpu.pages import expect_writes
 
 _STEP = 1024  # elements of K in one sum, where no scale changes along K
@@ -44,3 +49,35 @@ def scaled_linear(args: GemmArgs, results: GemmResults) -> Callable[..., object]
 
 
 low_rank_linear = partial(low_rank_as_residual, scaled_linear)
+
+
+def grouped_linear(args: GroupedArgs, results: GemmResults) -> Callable[..., object]:
+    """The host can read the offsets, so each group is a GEMM of its own, on all threads."""
+    options = args.gemm.with_tensors([None] * len(args.gemm.tensors))
+    by_rows: dict[int, Callable[..., object]] = {}
+
+    def multiply(group: GemmArgs, made: GemmResults) -> None:
+        if (M := len(group.a)) > few_rows.MOST_ROWS:  # beside which binding takes no time
+            fill = scaled_linear(group, made)
+        else:
+            fill = by_rows.get(M) or by_rows.setdefault(M, scaled_linear(group, made))
+        fill(*group.tensors, *made)
+
+    def fill(*tensors: Tensor) -> None:
+        *_, offsets, out, out_scale = tensors
+        groups.one_by_one(multiply, options.with_tensors(tensors), offsets, GemmResults(out, out_scale))
+
+    return fill
+
+
+def grouped_input_gradient(args: InputGradientArgs, out: Tensor) -> None:
+    def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype, group: Group, rotation: int) -> Tensor:
+        values = codes.new_empty(codes.shape, dtype=dtype)
+        conversions.dequantize(codes, scale, dtype, group, rotation, values)
+        return values
+
+    def unpack(packed: Packed, dtype: torch.dtype) -> Tensor:
+        unpack_into(packed, values := packed.codes.new_empty(packed.shape, dtype=dtype))
+        return values
+
+    groups.input_gradient(dequantize, unpack, args, out)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from onepass.activation.gpu_math import activate, activate_for_codes
 from onepass.quant.gpu_math import BLOCK, encode_scaled, largest_magnitude, scale_for
-from onepass.runtime.gpu.math import aligned, begin
+from onepass.runtime.gpu.math import aligned, begin, max_nan, min_nan
 
 
 class Epilogue(NamedTuple):
@@ -91,6 +91,13 @@ def block_scales(
 
 
 @triton.jit
+def group_scales(args: Epilogue, group: tl.tensor, PROBLEM: tl.constexpr) -> tl.tensor:
+    """Where the scales of one group's weights start. No block of them is shared with another group."""
+    blocks = (args.K + (BLOCK - 1)) // BLOCK if PROBLEM.w_cols else 1
+    return args.w_scale + (group * (args.N * PROBLEM.halves // PROBLEM.w_rows * blocks) if PROBLEM.w_rows else 0)
+
+
+@triton.jit
 def step_scale(
     rows: tl.tensor, w_rows: tl.tensor, block: tl.tensor, args: Epilogue, PROBLEM: tl.constexpr, SWAP: tl.constexpr
 ) -> tl.tensor:
@@ -119,7 +126,7 @@ def column_terms(
     """The scales of `w`, unless they change along K, and the bias."""
     w_rows = (cols if ALIGN == BLOCK else tl.minimum(cols, args.N - 1)) + (args.N if UP else 0)
     scale, bias = tl.cast(1.0, tl.float32), tl.cast(0.0, tl.float32)
-    if PROBLEM.w_cols == 0:
+    if PROBLEM.w_cols == 0 and args.w_scale is not None:
         scale = tl.load(args.w_scale + w_rows if PROBLEM.w_rows else args.w_scale)
     if args.bias is not None:
         bias = tl.load(args.bias + w_rows)
@@ -149,6 +156,22 @@ def _linear(
 
 
 @triton.jit
+def activated(y: tl.tensor, up: tl.tensor, PROBLEM: tl.constexpr) -> tl.tensor:
+    if PROBLEM.clamp is not None:
+        y = min_nan(y, PROBLEM.clamp.gate) * PROBLEM.clamp.alpha
+        up = (min_nan(max_nan(up, -PROBLEM.clamp.up), PROBLEM.clamp.up) + PROBLEM.clamp.shift) * (
+            1 / PROBLEM.clamp.alpha
+        )
+    if PROBLEM.activation == "relu2":
+        y *= max_nan(y, 0.0)
+    elif PROBLEM.out is None:
+        y = activate(y, PROBLEM.activation)
+    else:
+        y = activate_for_codes(y, PROBLEM.activation)
+    return y * up if PROBLEM.gated else y
+
+
+@triton.jit
 def apply(
     acc: tl.tensor,
     up: tl.tensor,
@@ -165,9 +188,7 @@ def apply(
         up = _linear(up, terms.row_scale, terms.up, args, SWAP)
     rows = tl.minimum(place.rows, args.M - 1)
     cols = place.cols if ALIGN == BLOCK else tl.minimum(place.cols, args.N - 1)
-    y = activate(y, PROBLEM.activation) if PROBLEM.out is None else activate_for_codes(y, PROBLEM.activation)
-    if PROBLEM.gated:
-        y *= up
+    y = activated(y, up, PROBLEM)
     if args.gate is not None:
         y *= tl.load(_matrix(args.gate, rows // args.gate_repeat, args.gate_stride, cols, SWAP)).to(tl.float32)
     if args.residual is not None:

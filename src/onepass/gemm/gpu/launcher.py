@@ -17,7 +17,7 @@ from onepass.gemm.gpu.launches import Family, Geometry, Launches
 from onepass.gemm.operands import Strides
 from onepass.gemm.plan.hopper import fuses_low_rank
 from onepass.gemm.plan.tiles import Plan
-from onepass.gemm.problem import describe
+from onepass.gemm.problem import Activation, Packing, describe
 from onepass.runtime import backends, control, device, layout
 from onepass.runtime.gpu.launch import Like, prepared
 
@@ -42,22 +42,42 @@ def _planned(gemms: Family, M: int, gate_repeat: int, forced: Plan | None) -> tu
     return plan, gemms.launches(plan, M, gate_repeat) if gemms.built(plan) else None
 
 
-def _family_of(args: GemmArgs, N: int, strides: Strides, aligned: bool, rank: int = 0) -> Family:
+def _family_of(
+    args: GemmArgs,
+    N: int,
+    strides: Strides,
+    aligned: bool,
+    rank: int = 0,
+    activation: Activation | None = None,
+    packing: Packing | None = None,
+) -> Family:
     aligned, extras = (
         aligned and not (strides.gate | strides.residual) & 1,
         args.gate is not None or args.residual is not None,
     )
-    geometry = Geometry(N, args.w.shape[1], strides.a, strides.w, strides.gate, strides.residual, aligned, rank)
-    operand_kinds = args.a.dtype, tuple(args.a_group), args.w.dtype, tuple(args.w_group)
-    kind = *operand_kinds, args.activation, args.dtype, args.fast, extras, rank > 0
+    K, groups = args.a.shape[-1], args.w.shape[0] if args.w.dim() == 3 else 0
+    geometry = Geometry(N, K, strides.a, strides.w, strides.gate, strides.residual, aligned, rank, groups)
+    operand_kinds = args.a.dtype, tuple(args.a_group), packing or args.w.dtype, tuple(args.w_group)
+    kind = *operand_kinds, activation or args.activation, args.dtype, args.fast, extras, rank > 0
     return _family(args.a.get_device(), geometry, gluon.usable(), *kind)
 
 
-def _launches(
-    args: GemmArgs, like: Sequence[Like], N: int, strides: Strides, aligned: bool, rank: int = 0
+def launches_for(
+    args: GemmArgs,
+    like: Sequence[Like],
+    N: int,
+    strides: Strides,
+    aligned: bool,
+    rank: int = 0,
+    activation: Activation | None = None,
+    packing: Packing | None = None,
 ) -> Launches | None:
-    """`like` are the launch's tensors. None if only the Hopper kernel could do it, and that cannot be built."""
-    gemms, M, controlled = _family_of(args, N, strides, aligned, rank), args.a.shape[:-1].numel(), control.current.get()
+    """`like` are the launch's tensors. None if only the Hopper kernel could do it, and that cannot be built.
+
+    A `w` of three dimensions makes the GEMM grouped. `activation` takes the place of that of `args`.
+    """
+    gemms = _family_of(args, N, strides, aligned, rank, activation, packing)
+    M, controlled = args.a.shape[:-1].numel(), control.current.get()
     forced = controlled and controlled.plan
     plan, launches = _planned(gemms, M, strides.gate_repeat, forced)
     if launches is not None:
@@ -65,7 +85,7 @@ def _launches(
     if forced or plan.tile in gemms.loaded or gluon.builds(lambda: gemms.launches(plan, M, 1).load(*like)):
         gemms.loaded.add(plan.tile)
         return gemms.launches(plan, M, strides.gate_repeat)
-    return None if rank else _launches(args, like, N, strides, aligned)
+    return None if rank else launches_for(args, like, N, strides, aligned, 0, activation, packing)
 
 
 def _suits_tma(K: int, stride: int | None) -> bool:
@@ -92,17 +112,22 @@ def _aligned_rows(name: str, codes: Tensor) -> Tensor:
     return copy
 
 
-def _all_aligned(*tensors: Tensor | None) -> bool:
+def all_aligned(*tensors: Tensor | None) -> bool:
     return not any(tensor is not None and tensor.data_ptr() & 15 for tensor in tensors)
+
+
+def laid_out(args: GemmArgs, out: Tensor, packed: bool = False) -> tuple[GemmArgs, Strides, bool]:
+    """With copies of what cannot be read in place. The last result is `Geometry.aligned`."""
+    args = args._replace(a=_aligned_rows("a", args.a), w=args.w if packed else _aligned_rows("w", args.w))
+    args, strides = operands.in_rows(args, out)
+    return args, strides, all_aligned(args.w_scale, args.bias, args.gate, args.residual)
 
 
 def _run_any_layout(args: GemmArgs, results: GemmResults, *factors: Tensor) -> bool:
     """Whether it ran, which only the kernel for `factors` may not."""
-    args = args._replace(a=_aligned_rows("a", args.a), w=_aligned_rows("w", args.w))
-    args, strides = operands.in_rows(args, results.out)
+    args, strides, aligned = laid_out(args, results.out)
     tensors, rank = [*args.tensors, *results, *factors], max([factor.shape[-1] for factor in factors], default=0)
-    aligned = _all_aligned(args.w_scale, args.bias, args.gate, args.residual)
-    if launches := _launches(args, tensors, results.out.shape[-1], strides, aligned, rank):
+    if launches := launches_for(args, tensors, results.out.shape[-1], strides, aligned, rank):
         launches(*tensors)
     return launches is not None
 
@@ -117,22 +142,22 @@ def _for_any_layout(args: GemmArgs) -> Callable[..., None]:
     return any_layout
 
 
-def _strides_for_tma(args: GemmArgs, out: Tensor) -> Strides | None:
+def strides_for_tma(args: GemmArgs, out: Tensor, packed: bool = False) -> Strides | None:
     """None if an operand must be copied."""
-    strides, K = operands.strides_in_place(args, out), args.w.shape[1]
-    return strides if strides and _suits_tma(K, strides.a) and _suits_tma(K, strides.w) else None
+    strides, K = operands.strides_in_place(args, out), args.a.shape[-1]
+    return strides if strides and _suits_tma(K, strides.a) and (packed or _suits_tma(K, strides.w)) else None
 
 
-def _dtypes(args: GemmArgs, results: GemmResults) -> list[Like]:
+def dtypes_of(args: GemmArgs, results: GemmResults) -> list[Like]:
     return [tensor if tensor is None else tensor.dtype for tensor in (*args.tensors, *results)]
 
 
 def scaled_linear(args: GemmArgs, results: GemmResults) -> Callable[..., object]:
     if results.out.numel() == 0:
         return lambda *tensors: None
-    any_layout, like = _for_any_layout(args), _dtypes(args, results)
-    strides = _strides_for_tma(args, results.out)
-    launches = strides and _launches(args, like, results.out.shape[-1], strides, True)
+    any_layout, like = _for_any_layout(args), dtypes_of(args, results)
+    strides = strides_for_tma(args, results.out)
+    launches = strides and launches_for(args, like, results.out.shape[-1], strides, True)
     return launches.bind(*like, misaligned=any_layout) if launches else any_layout
 
 
@@ -140,11 +165,11 @@ def scaled_linear_of_any_rows(
     args: GemmArgs, results: GemmResults
 ) -> Callable[[int], Callable[..., object] | None] | None:
     """Binds the same call, which has no gate, for another M, quickly. That gives None for a tile that is not built."""
-    strides, controlled = _strides_for_tma(args, results.out), control.current.get()
+    strides, controlled = strides_for_tma(args, results.out), control.current.get()
     if strides is None or results.out.numel() == 0 or (controlled and controlled.plan):
         return None
     gemms = _family_of(args, results.out.shape[-1], strides, True)
-    any_layout, like = _for_any_layout(args), _dtypes(args, results)
+    any_layout, like = _for_any_layout(args), dtypes_of(args, results)
 
     def bind(M: int) -> Callable[..., object] | None:
         plan = gemms.planner.choose(M)
@@ -160,7 +185,7 @@ def low_rank_linear(args: LowRankArgs, out: Tensor) -> None:
     simple = args.a_scale is not None and not (a_cols or w_cols) and out.dtype in (torch.bfloat16, torch.float16)
     on_hopper = gluon.usable() and device.facts(args.a.get_device()).sm == 90
     if simple and on_hopper and K % 16 == 0 and fuses_low_rank(M, N, K, rank):
-        if _all_aligned(args.w_scale, args.bias, low, up) and _run_any_layout(
+        if all_aligned(args.w_scale, args.bias, low, up) and _run_any_layout(
             args.as_gemm(None), GemmResults(out, None), low, up
         ):
             return

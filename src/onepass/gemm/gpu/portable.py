@@ -12,11 +12,13 @@ from onepass.gemm.gpu.epilogue import (
     Place,
     block_scales,
     finish,
+    group_scales,
     step_scale,
     store_partial,
 )
-from onepass.gemm.gpu.scheduler import one_tile_each, work_tile
+from onepass.gemm.gpu.scheduler import in_groups, one_tile_each, work_tile
 from onepass.quant.gpu_math import BLOCK, as_fp8, decode
+from onepass.quant.packed.gpu_math import Groups, read_values
 from onepass.runtime.gpu.math import begin
 
 
@@ -38,6 +40,21 @@ def _multiplicand(
         return as_fp8(codes, FORMAT)
     else:
         return decode(codes, FORMAT, TILE.native_decode)
+
+
+@triton.jit
+def _unpacked(
+    w: tl.tensor,
+    stride: tl.tensor,
+    packing: tl.tuple,
+    rows: tl.tensor,
+    k: tl.tensor,
+    PROBLEM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    return read_values(
+        w, stride, Groups(*packing), rows, k, TILE.block_k, PROBLEM.w, PROBLEM.w_group, TILE.native_decode
+    )
 
 
 @triton.jit
@@ -71,6 +88,8 @@ def gemm_portable(
     a: tl.tensor,
     w: tl.tensor,
     partials: tl.tensor,
+    row_tiles: tl.tensor,
+    packing: tl.tuple,
     a_stride: tl.tensor,
     w_stride: tl.tensor,
     fixed: tl.tuple,
@@ -89,9 +108,21 @@ def gemm_portable(
     PAIRED: tl.constexpr = PROBLEM.gated and partials is None
     ACC: tl.constexpr = (tl.int64 if TILE.wide else tl.int32) if PROBLEM.integer and not PROBLEM.blocked else tl.float32
     width = N if partials is None else N * PROBLEM.halves
-    tile = work_tile(tl.program_id(0), one_tile_each(M, width, TILE), 1, TILE)
+    schedule, first = one_tile_each(M, width, TILE), 0
+    if TILE.grouped:
+        schedule = in_groups(schedule, row_tiles, TILE)
+        if tl.program_id(0) >= schedule.items:
+            return
+    tile = work_tile(tl.program_id(0), schedule, 1, TILE)
+    if TILE.grouped:
+        first = tile.group * args.N * PROBLEM.halves
+        w_scale = None if args.w_scale is None else group_scales(args, tile.group, PROBLEM)
+        bias = None if args.bias is None else args.bias + first
+        args = Epilogue(tile.end, args.gate_repeat, args.a_scale, w_scale, bias, *args[5:])
+        if not PROBLEM.w_group:
+            w += first.to(tl.int64) * w_stride
     place = Place(tile.x + tl.arange(0, TILE.rows), tile.y + tl.arange(0, TILE.cols), tile.y)
-    rows, w_rows = tl.minimum(place.rows, M - 1), tl.minimum(place.cols, width - 1)
+    rows, w_rows = tl.minimum(place.rows, args.M - 1), tl.minimum(place.cols, width - 1)
 
     ks = tl.arange(0, TILE.block_k)[None, :]
     a_at = a + rows.to(tl.int64)[:, None] * a_stride + ks
@@ -101,11 +132,17 @@ def gemm_portable(
     for k in range(0, K, TILE.block_k):
         k = tl.multiple_of(k, 16)
         x = _multiplicand(_read(a_at + k, ks, K - k, EVEN_K), PROBLEM.a, a, PROBLEM, TILE)
-        y = _multiplicand(_read(w_at + k, ks, K - k, EVEN_K), PROBLEM.w, a, PROBLEM, TILE)
+        if PROBLEM.w_group:
+            y = _unpacked(w, w_stride, packing, first + w_rows, k, PROBLEM, TILE).to(x.dtype)
+        else:
+            y = _multiplicand(_read(w_at + k, ks, K - k, EVEN_K), PROBLEM.w, a, PROBLEM, TILE)
         acc = _accumulate(acc, x, y, rows, w_rows, k, args, PROBLEM, TILE)
         if PAIRED:
-            codes = _read(w_at + tl.cast(N, tl.int64) * w_stride + k, ks, K - k, EVEN_K)
-            y = _multiplicand(codes, PROBLEM.w, a, PROBLEM, TILE)
+            if PROBLEM.w_group:
+                y = _unpacked(w, w_stride, packing, first + N + w_rows, k, PROBLEM, TILE).to(x.dtype)
+            else:
+                codes = _read(w_at + tl.cast(N, tl.int64) * w_stride + k, ks, K - k, EVEN_K)
+                y = _multiplicand(codes, PROBLEM.w, a, PROBLEM, TILE)
             up = _accumulate(up, x, y, rows, N + w_rows, k, args, PROBLEM, TILE)
     if TILE.swap:
         acc, up = acc.T, up.T
@@ -120,6 +157,8 @@ def gemm_matvec(
     a: tl.tensor,
     w: tl.tensor,
     partials: tl.tensor,
+    row_tiles: tl.tensor,
+    packing: tl.tuple,
     a_stride: tl.tensor,
     w_stride: tl.tensor,
     fixed: tl.tuple,
@@ -145,8 +184,13 @@ def gemm_matvec(
     for _ in tl.static_range(TILE.rows):
         accs += (tl.zeros((TILE.cols, LANES), ACC),)
     for k in range(0, K, TILE.block_k):
-        y = _read(w + w_rows.to(tl.int64) * w_stride + k + ks, ks, K - k, EVEN_K)
-        y, added = decode(y, PROBLEM.w, TILE.native_decode).to(PRODUCT), ()
+        if PROBLEM.w_group:
+            y = _unpacked(w, w_stride, packing, tl.minimum(cols, width - 1), k, PROBLEM, TILE).to(a.dtype.element_ty)
+        else:
+            y = decode(
+                _read(w + w_rows.to(tl.int64) * w_stride + k + ks, ks, K - k, EVEN_K), PROBLEM.w, TILE.native_decode
+            )
+        y, added = y.to(PRODUCT), ()
         for i in tl.static_range(TILE.rows):
             row = tl.minimum(i, M - 1)
             x = _read(a + row.to(tl.int64) * a_stride + k + ks + 0 * w_rows, ks, K - k, EVEN_K)

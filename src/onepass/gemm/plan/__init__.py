@@ -5,7 +5,7 @@ N is always the width of the result. Nothing is timed at run time.
 
 from functools import lru_cache
 
-from onepass.gemm.plan import hopper, hopper_time, portable
+from onepass.gemm.plan import few_rows, hopper, hopper_time, portable
 from onepass.gemm.plan.tiles import WARPGROUP_ROWS, Plan
 from onepass.gemm.problem import Problem
 from onepass.runtime.device import Device
@@ -17,12 +17,13 @@ _FEW_ROWS = 4 * WARPGROUP_ROWS
 class Planner:
     """For one weight and any number of rows. A server meets a new M with every request, so this works ahead.
 
-    `gluon` says whether the Hopper kernel can be used.
+    `gluon` says whether the kernels that are written in Gluon can be used.
     """
 
     def __init__(self, problem: Problem, N: int, K: int, gpu: Device, gluon: bool = True) -> None:
         self._problem, self._N, self._K, self._gpu = problem, N, K, gpu
-        self._on_hopper = gluon and gpu.sm == 90 and K > 0 and not problem.overflows(K)
+        self._on_hopper = hopper.serves(problem, K, gpu, gluon)
+        self._has_few_rows = few_rows.serves(problem, K, gpu, gluon)
         self._models: dict[int, list[hopper_time.Model]] = {}
         self._remembered = lru_cache(maxsize=1024)(self._best)
 
@@ -37,7 +38,8 @@ class Planner:
     def candidates(self, M: int) -> list[Plan]:
         """Every plan that `choose` could give for such a problem."""
         plans = [model.plan for model in self._hopper_models(M) if M <= model.most_rows]
-        return plans or portable.candidates(self._problem, M, self._N, self._K, self._gpu)
+        few = [self._best(M)] if self._has_few_rows and M <= few_rows.MOST_ROWS else []
+        return few + (plans or portable.candidates(self._problem, M, self._N, self._K, self._gpu))
 
     def choose(self, M: int) -> Plan:
         if M <= _FEW_ROWS or not self._on_hopper:
@@ -45,6 +47,8 @@ class Planner:
         return self._remembered(cdiv(M, WARPGROUP_ROWS) * WARPGROUP_ROWS)  # which has as many tiles of every kind
 
     def _best(self, M: int) -> Plan:
+        if self._has_few_rows and M <= few_rows.MOST_ROWS:
+            return few_rows.choose(self._problem, M, self._N * self._problem.halves, self._K, self._gpu)
         best, least = None, float("inf")
         for model in self._hopper_models(M):
             if M <= model.most_rows and (time := model.microseconds(M, least)) < least:

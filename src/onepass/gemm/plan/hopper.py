@@ -8,6 +8,7 @@ from onepass.gemm.constants import MAX_INT32_K, MAX_SIZE, MAX_WORKSPACE, OVERLAP
 from onepass.gemm.plan.tiles import WARPGROUP_ROWS, HopperTile, Plan
 from onepass.gemm.problem import Problem
 from onepass.quant.constants import BLOCK
+from onepass.runtime.device import Device
 from onepass.runtime.layout import cdiv
 
 _SHARED_BYTES = 228 * 1024
@@ -74,7 +75,8 @@ def make_tile(problem: Problem, N: int, shape: Shape, *, swap: bool = False, par
     resident = 2 if area <= 64 * 32 else 1
     by_tma = not partial and not (swap and y_size < 64) and N * problem.out_bytes % 16 == 0 and problem.out_bytes <= 4
     subtile = y_size if swap or partial else _subtile(problem, N, shape)
-    room = _SHARED_BYTES // resident - _RESERVED_BYTES - by_tma * x_size * subtile * problem.out_bytes
+    paired = swap and problem.gated and not partial
+    room = _SHARED_BYTES // resident - _RESERVED_BYTES - by_tma * x_size // (1 + paired) * subtile * problem.out_bytes
     block_k = BLOCK // 2 if y_size * y_bytes > 256 else BLOCK  # or only two stages would fit
     stage_bytes = blocks * (x_size * problem.w.row_bytes(block_k) + parts * y_size * problem.a_bytes(block_k))
     one_w_scale = problem.w_rows == BLOCK and not swap and (partial or not problem.gated or N % BLOCK == 0)
@@ -95,19 +97,35 @@ def make_tile(problem: Problem, N: int, shape: Shape, *, swap: bool = False, par
         resident=resident,
         shifts_y=swap or N % BLOCK == 0 or not (one_w_scale or (problem.out and not partial)),
         instruction_k=32 // y_bytes,
+        paired=paired,
+        x_bits=problem.w.bits if swap else 8,
     )
 
 
-def with_masked_rows(tile: HopperTile) -> HopperTile:
-    """The tile for rows of `a` whose neighbours belong to another GEMM, and must not be written.
-
-    It never moves back from the last row, and stores from registers, since TMA masks only at the end of a tensor.
-    """
-    return replace(tile, shifts_x=tile.swap, shifts_y=tile.shifts_y and not tile.swap, tma_store=False)
+def _has_wide_parts(problem: Problem, N: int) -> bool:
+    """A scale for each column and step would take 32 more registers than there are for a part of 128."""
+    return not problem.w_cols or (problem.w_rows == BLOCK and not (problem.gated and N % BLOCK))
 
 
-def _unswapped_shapes(problem: Problem, wide_parts: bool) -> list[Shape]:
+def has_widest_swap(problem: Problem, N: int) -> bool:
+    """Twice the rows share each decoded weight, but leave no registers for more than a simple epilogue."""
+    simple = finishes_swapped(problem) and not (problem.blocked or problem.extras)
+    return simple and problem.out_bytes == 2 and N % 8 == 0
+
+
+def finishes_swapped(problem: Problem) -> bool:
+    """Whether a swapped tile can do without the finishing kernel."""
+    return problem.out is None and (not problem.gated or problem.w_group > 0)
+
+
+def serves(problem: Problem, K: int, gpu: Device, gluon: bool) -> bool:
+    whole_strips = not problem.w_group or K % 64 == 0
+    return gluon and gpu.sm == 90 and K > 0 and whole_strips and not problem.overflows(K)
+
+
+def unswapped_shapes(problem: Problem, N: int) -> list[Shape]:
     """Tiles that finish their own results, less those whose registers would spill. Codes need a block of columns."""
+    wide_parts = _has_wide_parts(problem, N)
     if problem.gated and problem.out:
         return [Shape(2, 2, 128)] if wide_parts else []
     if problem.gated:
@@ -141,21 +159,18 @@ def _tiles(problem: Problem, few: int, N: int, K: int) -> Iterator[HopperTile]:
     swapped = [Shape(1, 1, few)] if few else []
     if problem.a is None:
         swapped += [Shape(1, 1, 64), Shape(2, 1, 64), Shape(2, 1, 128)]
-        # Twice the rows share each decoded weight, but leave no registers for more than a simple epilogue.
-        if not (problem.blocked or problem.gated or problem.extras) and problem.out_bytes == 2 and N % 8 == 0:
+        if has_widest_swap(problem, N):
             yield make_tile(problem, N, Shape(2, 1, 256), swap=True)
     else:
-        # A scale for each column and step would take 32 more registers than there are for a part of 128.
-        wide_parts = not problem.w_cols or (problem.w_rows == BLOCK and not (problem.gated and N % BLOCK))
-        for shape in _unswapped_shapes(problem, wide_parts):
+        for shape in unswapped_shapes(problem, N):
             tile = make_tile(problem, N, shape)
             if tile.spans == 2 and not tile.promote and _overlaps(problem, N, K):
                 tile = replace(tile, overlapped=True, subtile=BLOCK // problem.out_bytes)
             yield tile
-        for shape in [Shape(1, 1, 64), Shape(2, 1, 128)] if wide_parts else [Shape(1, 1, 64)]:
+        for shape in [Shape(1, 1, 64), Shape(2, 1, 128)] if _has_wide_parts(problem, N) else [Shape(1, 1, 64)]:
             yield make_tile(problem, N, shape, partial=True)
     for shape in swapped:
-        if not (problem.gated or problem.out):  # those need the finishing kernel
+        if finishes_swapped(problem):
             yield make_tile(problem, N, shape, swap=True)
         yield make_tile(problem, N, shape, swap=True, partial=True)
 

@@ -54,7 +54,7 @@ class Model:
         self.plan, self.most_rows = plan, hopper.most_rows(tile, plan.splits, N, problem.halves, units)
         self._tile, self._N, self._units, self._rows, self._cols = tile, N, units, tile.rows, tile.cols
         self._across = hopper.column_tiles(tile, N, problem.halves) * plan.splits
-        x, y, self._a_bytes = tile.x_size, tile.parts * tile.y_size, problem.a_bytes(1)
+        x, y, self._a_bytes = WARPGROUP_ROWS * tile.consumers, tile.parts * tile.y_size, problem.a_bytes(1)
         times = _TILES[x, y]
         self._blocks = hopper.k_steps(tile, plan.splits, K) * tile.blocks * tile.block_k / BLOCK
         self._epilogue = times.epilogue
@@ -63,7 +63,7 @@ class Model:
             self._epilogue += cost * tile.rows * tile.cols / (128 * 256)
         step = times.decoded if problem.a is None else times.promoted if tile.promote else times.chained
         self._round = self._blocks * step + self._epilogue
-        self._tile_rows = x + y * self._a_bytes
+        self._tile_rows = x * tile.x_bits // 8 + y * self._a_bytes
         self._engine_row = _ENGINE_ROW * (_ENGINE_STRADDLING if K % BLOCK else 1)
         self._cache_row = _L2_ROW * (_L2_STRADDLING if K % BLOCK else 1)
         self._weight_bytes = N * problem.halves * problem.w.row_bytes(K)

@@ -33,7 +33,7 @@ def _native_fp8(problem: Problem, gpu: Device) -> bool:
     return problem.a is not None and not problem.integer and (gpu.sm >= 89 or gpu.arch.startswith(("gfx12", "gfx95")))
 
 
-def _rule(M: int, N: int, K: int, gpu: Device) -> tuple[Shape, str]:
+def rule(M: int, N: int, K: int, gpu: Device) -> tuple[Shape, str]:
     tiles = cdiv(M, 128) * cdiv(N, 128)
     if M <= 16 and not gpu.amd:
         return _FEW_ROWS, "few rows: narrow, deep tiles keep every unit reading weights"
@@ -55,7 +55,7 @@ def _within_registers(shape: Shape, problem: Problem, wide: bool, gpu: Device) -
         cols = min(cols, 64) if problem.gated and not problem.out else cols
     if not gpu.amd:
         decoded = not (problem.integer or _native_fp8(problem, gpu))
-        if problem.gated or (heavy and decoded):
+        if problem.gated or (heavy and decoded) or (problem.w_group and rows > 16):
             block_k = min(block_k, 32 if problem.gated and (decoded or (problem.blocked and gpu.sm > 90)) else 64)
         return Shape(rows, cols, block_k, 8 if rows * cols * problem.halves >= 64 * 128 else 4)
     # gfx11 holds each operand twice, once in each half of a wave, and gfx10 has no tensor cores at all.
@@ -70,7 +70,7 @@ def _within_registers(shape: Shape, problem: Problem, wide: bool, gpu: Device) -
     return Shape(rows, cols, block_k, warps)
 
 
-def _fit(shape: Shape, problem: Problem, M: int, N: int, K: int, gpu: Device) -> Tile:
+def fit(shape: Shape, problem: Problem, M: int, N: int, K: int, gpu: Device) -> Tile:
     """Adapt a shape to the problem's needs and the chip's limits."""
     rows, cols, block_k, warps = shape
     native_fp8, wide = _native_fp8(problem, gpu), problem.overflows(K)
@@ -99,12 +99,12 @@ def _matvec(problem: Problem, M: int, N: int, K: int, gpu: Device) -> Plan | Non
 def choose(problem: Problem, M: int, N: int, K: int, gpu: Device) -> Plan:
     if gpu.amd and (plan := _matvec(problem, M, N, K, gpu)):
         return plan
-    shape, reason = _rule(M, N, K, gpu)
-    return Plan(_fit(shape, problem, M, N, K, gpu), 1, reason)
+    shape, reason = rule(M, N, K, gpu)
+    return Plan(fit(shape, problem, M, N, K, gpu), 1, reason)
 
 
 def candidates(problem: Problem, M: int, N: int, K: int, gpu: Device) -> list[Plan]:
     shapes = (*_SHAPES, _FEW_ROWS) if M <= 16 and not gpu.amd else _SHAPES
-    plans = [Plan(tile, 1, "a candidate") for tile in dict.fromkeys(_fit(s, problem, M, N, K, gpu) for s in shapes)]
+    plans = [Plan(tile, 1, "a candidate") for tile in dict.fromkeys(fit(s, problem, M, N, K, gpu) for s in shapes)]
     matvec = _matvec(problem, M, N, K, gpu)
     return [*plans, matvec] if matvec else plans

@@ -1,13 +1,15 @@
 """The configurations that the GEMM kernels are compiled for, and a plan that names one.
 
-A kernel multiplies rows of X by rows of Y. X is `a` and Y is `w`, unless a Hopper tile swaps them. Both kinds of tile
-tell the scheduler their `x_size`, `y_size`, `parts`, `spans`, `split_k`, `shifts_x` and `shifts_y`.
+A kernel multiplies rows of X by rows of Y. X is `a` and Y is `w`, unless a Hopper tile swaps them. All kinds of tile
+tell the scheduler their `x_size`, `y_size`, `parts`, `spans`, `split_k`, `shifts_x`, `shifts_y`,
+`grouped` and `a_is_y`.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 WARPGROUP_ROWS = 64  # of X, in one wgmma instruction
+ROW_TILE_ENTRY = 4  # integers for each tile in a grouped GEMM's list, and for their number before them
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,10 @@ class Tile:
     wide: bool = False  # a 64-bit integer accumulator
     native_fp8: bool = False
     native_decode: bool = False
+    grouped: bool = False
 
     parts = spans = 1
-    split_k = shifts_x = shifts_y = False
+    split_k = shifts_x = shifts_y = a_is_y = False
 
     @property
     def x_size(self) -> int:
@@ -41,6 +44,38 @@ class Tile:
     @property
     def name(self) -> str:
         return f"{'matvec ' if self.matvec else ''}{self.rows}x{self.cols}x{self.block_k}, {self.warps} warps"
+
+
+@dataclass(frozen=True)
+class FewRowsTile:
+    """For the kernel of that name: `rows` x `cols` of the result. Each warp takes `unroll` times 128 of K in a step."""
+
+    rows: int
+    cols: int
+    warps: int
+    unroll: int
+    registers: int  # for each thread, which decides how many programs a multiprocessor holds
+    native_decode: bool
+    grouped: bool = False
+
+    parts = spans = stages = 1
+    partial = split_k = shifts_x = shifts_y = a_is_y = False
+
+    @property
+    def block_k(self) -> int:
+        return 128 * self.unroll * self.warps
+
+    @property
+    def x_size(self) -> int:
+        return self.rows
+
+    @property
+    def y_size(self) -> int:
+        return self.cols
+
+    @property
+    def name(self) -> str:
+        return f"few rows {self.rows}x{self.cols}x{self.block_k}, {self.warps} warps"
 
 
 @dataclass(frozen=True)
@@ -65,10 +100,22 @@ class HopperTile:
     shifts_y: bool = True
     instruction_k: int = 32  # elements of K in one wgmma instruction: 16 for a 16-bit operand
     overlapped: bool = False  # one part's epilogue runs while the other part is multiplied
+    grouped: bool = False
+    paired: bool = False  # swapped, with the gate and up rows of 32 columns for each consumer
+    x_bits: int = 8
+
+    @property
+    def consumer_rows(self) -> int:
+        """Of X, that are each a row or a column of the result."""
+        return WARPGROUP_ROWS // 2 if self.paired else WARPGROUP_ROWS
+
+    @property
+    def a_is_y(self) -> bool:
+        return self.swap
 
     @property
     def x_size(self) -> int:
-        return WARPGROUP_ROWS * self.consumers
+        return self.consumer_rows * self.consumers
 
     @property
     def split_k(self) -> bool:
@@ -87,8 +134,11 @@ class HopperTile:
         return f"hopper {self.rows}x{self.cols}"
 
 
+AnyTile = Tile | FewRowsTile | HopperTile
+
+
 class Plan(NamedTuple):
-    tile: Tile | HopperTile
+    tile: AnyTile
     splits: int  # of K
     reason: str
 

@@ -10,6 +10,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from onepass.models.libraries import peft
 from onepass.models.recipe import Recipe
+from onepass.nn.experts import QuantExperts
+from onepass.nn.holder import CodesHolder
 from onepass.nn.linear import QuantLinear
 from onepass.nn.mlp import QuantMLP
 
@@ -25,7 +27,9 @@ _MODELS: WeakValueDictionary[int, Module] = WeakValueDictionary()  # those made 
 def _on_registration(parent: Module, name: str, child: Module | None) -> Module | None:
     if hasattr(type(parent), "save_pretrained"):
         _MODELS[id(parent)] = parent
-    if isinstance(child, (QuantLinear, QuantMLP)) and not vars(child).get(_PLACED):  # so it is being placed by hand
+    if isinstance(child, (QuantLinear, QuantMLP, QuantExperts)) and not vars(child).get(
+        _PLACED
+    ):  # so it is being placed by hand
         vars(child)[_PLACED] = True
         _adopt(list(_MODELS.values()), {id(parent)}, _usual(child))
     return peft.on_registration(parent, name, child)
@@ -34,7 +38,7 @@ def _on_registration(parent: Module, name: str, child: Module | None) -> Module 
 register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]
 
 
-def place(model: Module, names: Iterable[str], layer: QuantLinear) -> None:
+def place(model: Module, names: Iterable[str], layer: Module) -> None:
     """Put `layer` in `model`. The caller ends with `make_savable`, which spares a search for each layer."""
     vars(layer)[_PLACED] = True
     for name in names:
@@ -43,13 +47,13 @@ def place(model: Module, names: Iterable[str], layer: QuantLinear) -> None:
 
 def make_savable(model: Module, recipe: Recipe | None) -> None:
     """Give a quantizer, for its `save_pretrained`, to each library's model that holds 8-bit layers of `model`."""
-    if ours := {id(module) for module in model.modules() if isinstance(module, QuantLinear)}:
+    if ours := {id(module) for module in model.modules() if isinstance(module, CodesHolder)}:
         _adopt([*model.modules(), *_MODELS.values()], ours, recipe or _usual(model))
 
 
 def _usual(holder: Module) -> Recipe:
-    layer = next(module for module in holder.modules() if isinstance(module, QuantLinear))
-    return Recipe(layer.codes.dtype, (), 256, rotate=True, quantize_grad=False)
+    layer = next(module for module in holder.modules() if isinstance(module, CodesHolder))
+    return Recipe(layer._packing or layer.codes.dtype, (), 256, rotate=True, quantize_grad=False)
 
 
 def _adopt(models: Sequence[Module], held: set[int], recipe: Recipe) -> None:

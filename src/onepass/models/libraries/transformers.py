@@ -16,6 +16,7 @@ from onepass.models.libraries.config import Method, Settings, recipe_of
 from onepass.models.libraries.loading import Loading
 from onepass.models.recipe import Recipe
 from onepass.models.report import Report
+from onepass.quant.formats import PACKED
 
 
 @register_quantization_config(Method.ONEPASS.value)
@@ -33,7 +34,9 @@ class _Quantize:
         converted = {}
         for key, value in tensors.items():
             (weight,) = value if isinstance(value, list) else [value]
-            if self._loading.converts(key) and (layer := self._loading.convert(model, key, weight)) is not None:
+            if self._loading.is_stack(key):
+                converted[key] = self._loading.convert_stack(model, key, weight)
+            elif self._loading.converts(key) and (layer := self._loading.convert(model, key, weight)) is not None:
                 missing_keys.discard(key)
                 converted[key.removesuffix("weight") + "codes"] = codes = layer.codes
                 layer.codes = codes.to("meta")  # until transformers has put them where the device map says
@@ -47,10 +50,17 @@ class OnepassQuantizer(HfQuantizer):
     quantization_config: Any
     report: Report | None = None
     _loading: Loading | None = None
+    _handover: Any = None
+    foreign: Any = None  # gives what loads another library's files, if they are such; the integration sets it
 
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Any = None, device_map: Any = None, **_: Any
+    ) -> None:
         if self.pre_quantized and not checkpoint_files:
             raise ValueError("a model that onepass converted must be loaded from its files, got a state_dict")
+        if checkpoint_files and self.foreign and (handover := self.foreign(model, checkpoint_files, device_map)):
+            self._handover, self.pre_quantized = handover, True
+            return
         layers = {_own_name(model, name): layer for name, layer in stored.read_layers(checkpoint_files or ()).items()}
         ties = model.all_tied_weights_keys
         self._loading = Loading(model, recipe_of(self.quantization_config), layers, {*ties, *ties.values()})
@@ -59,20 +69,26 @@ class OnepassQuantizer(HfQuantizer):
             ends = "|".join(sorted({re.escape(".".join(name.split(".")[-2:])) for name in layers}))
             known = model._keys_to_ignore_on_load_unexpected or ()
             model._keys_to_ignore_on_load_unexpected = {*known, rf"({ends})\.(weight|rotation)$"}
+            mixtures = {re.escape(name.split(".")[-2]) for name in layers if name.endswith(".gate_up")}
+            model._keys_to_ignore_on_load_unexpected |= {rf"{name}\.down_proj$" for name in mixtures}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self._loading is not None and self._loading.converts(param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        packed = PACKED.get(self.quantization_config.dtype)
+        return 1 if packed is None else packed.bits / 8 + 1 / 16  # with its scales
 
     def get_quantize_ops(self) -> _Quantize:
         assert self._loading is not None
         return _Quantize(self._loading)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        assert self._loading is not None
-        self.report, self._loading = self._loading.finish(model), None
+        work = self._handover or self._loading
+        assert work is not None
+        self.report, self._loading, self._handover = work.finish(model), None, None
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
@@ -111,7 +127,7 @@ def _own_name(model: Any, name: str) -> str:
     prefix = f"{model.base_model_prefix}."
     for candidate in name, name.removeprefix(prefix), prefix + name:
         try:
-            model.get_submodule(candidate)
+            model.get_submodule(re.sub(r"\.(gate_up|down)$", "", candidate))  # experts have no such children yet
         except AttributeError:
             continue
         return candidate

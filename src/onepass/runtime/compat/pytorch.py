@@ -175,11 +175,11 @@ def autocast_widens(operator: str, otherwise: tuple[str, ...]) -> tuple[str, ...
 def register_container(
     cls: type,
     name: str,
-    fields: tuple[str, ...],
+    fields: Callable[[Any], Iterable[str]],
     context: Callable[[Any], str],
     build: Callable[[Iterable[Any], str], Any],
 ) -> None:
-    """Let `torch.export`, `torch.func` and hooks find the tensors in the `fields` of `cls`."""
+    """Let `torch.export`, `torch.func` and hooks find the tensors in the `fields` of an instance of `cls`."""
 
     def register() -> None:
         from torch.utils import _pytree
@@ -187,11 +187,11 @@ def register_container(
         node, key = _pytree.register_pytree_node, _pytree.GetAttrKey
         node(
             cls,
-            lambda value: ([getattr(value, field) for field in fields], context(value)),
+            lambda value: ([getattr(value, field) for field in fields(value)], context(value)),
             build,
             serialized_type_name=name,
             flatten_with_keys_fn=lambda value: (
-                [(key(field), getattr(value, field)) for field in fields],
+                [(key(field), getattr(value, field)) for field in fields(value)],
                 context(value),
             ),
         )

@@ -24,7 +24,14 @@ _STAND_INS = {
     torch.float8_e4m3fn: torch.uint8,
     torch.float8_e5m2: torch.uint8,
 }
-_SHARED_PATTERNS = "runtime/cpu/*.py", "*/cpu*.py", "*/constants.py", "*/arguments.py", "quant/formats.py"
+_SHARED_PATTERNS = (
+    "runtime/cpu/*.py",
+    "*/cpu*.py",
+    "*/constants.py",
+    "*/arguments.py",
+    "quant/formats.py",
+    "quant/packed/cpu_math.py",
+)
 _SHARED = [path for pattern in _SHARED_PATTERNS for path in Path(__file__).parents[2].glob(pattern)]
 
 

@@ -18,7 +18,7 @@ from onepass.runtime.gpu.direct import DirectLaunch, bind_context
 prepared = lru_cache(maxsize=1024)
 
 Like = Tensor | torch.dtype | None  # a tensor, or the dtype of one that does not exist yet
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 
 
 def _kind(scalar: Any, specialized: bool = True) -> Any:

@@ -91,3 +91,15 @@ def tile(index: tl.tensor, M: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, BLOCK
 def prefetch(at: tl.tensor) -> None:
     """Ask for lines to be brought into the L2 cache. For NVIDIA GPUs only."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
+def dot_of_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For each pair of int32 values, the sum of the products of their four signed bytes."""
+    if COMPILED and cuda_capability_geq(8):
+        return tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, 0;", "=r,r,r", [a, b], tl.int32, True, 1)
+    else:
+        total = (a >> 24) * (b >> 24)
+        for shift in tl.static_range(8, 32, 8):
+            total += (a << shift >> 24) * (b << shift >> 24)
+        return total

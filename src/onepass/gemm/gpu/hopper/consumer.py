@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from onepass.gemm.gpu.epilogue import Epilogue
 from onepass.gemm.gpu.hopper.pipeline import Pipeline
 from onepass.gemm.gpu.scheduler import Schedule
+from onepass.quant.packed.gpu_math import Groups
 
 
 class Outputs(NamedTuple):
@@ -25,6 +26,7 @@ class Consumer(NamedTuple):
     schedule: Schedule
     outputs: Outputs
     args: Epilogue
+    groups: Groups  # of packed weights
     INDEX: gl.constexpr
     PROBLEM: gl.constexpr
     TILE: gl.constexpr

@@ -8,6 +8,7 @@ from onepass.gemm.gpu.epilogue import step_scale
 from onepass.gemm.gpu.hopper.consumer import Consumer
 from onepass.gemm.gpu.hopper.decode import STRIP, decode, strips
 from onepass.gemm.gpu.hopper.layouts import place_of, zeros
+from onepass.gemm.gpu.hopper.packed import packed_mainloop
 from onepass.gemm.gpu.hopper.pipeline import Cursor, advance, release, release_previous, wait_full, x_block, y_block
 from onepass.gemm.gpu.scheduler import WorkTile
 
@@ -161,7 +162,9 @@ def _decoded(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: WorkTile, c
 @gluon.jit
 def mainloop(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: WorkTile, consumer: Consumer) -> gl.tuple:
     """`accs` has an accumulator for each part."""
-    if consumer.PROBLEM.a is None:
+    if consumer.PROBLEM.w_group:
+        return packed_mainloop(accs, cursor, steps, tile, consumer)
+    elif consumer.PROBLEM.a is None:
         return _decoded(accs, cursor, steps, tile, consumer)
     elif consumer.TILE.promote and consumer.TILE.blocks == 2:
         return _in_pairs(accs, cursor, steps, tile, consumer)

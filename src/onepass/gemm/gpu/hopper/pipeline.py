@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from onepass.gemm.gpu.scheduler import WARPGROUP_ROWS, Schedule, WorkTile, consumer_tile, work_tile
+from onepass.gemm.gpu.scheduler import WARPGROUP_ROWS, Schedule, WorkTile, consumer_tile, in_groups, work_tile
 from onepass.gemm.plan.hopper import MAX_FUSED_RANK
 from onepass.runtime.compat.triton import gluon_names
 from onepass.runtime.gpu.math import aligned, begin
@@ -67,6 +67,16 @@ def release_previous(pipeline: Pipeline, cursor: Cursor, wanted: gl.tensor, TILE
 
 
 @gluon.jit
+def pass_by(pipeline: Pipeline, cursor: Cursor, steps: gl.tensor, TILE: gl.constexpr) -> Cursor:
+    """Release some stages unread, each once it is full."""
+    for _ in range(steps):
+        wait_full(pipeline, cursor)
+        release(pipeline, cursor)
+        cursor = advance(cursor, TILE)
+    return cursor
+
+
+@gluon.jit
 def x_block(
     pipeline: Pipeline, cursor: Cursor, BLOCK: gl.constexpr, CONSUMER: gl.constexpr, TILE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
@@ -91,16 +101,19 @@ def as_factor(block: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.sha
 
 
 @gluon.jit
-def with_aligned_sizes(schedule: Schedule, ALIGN: gl.constexpr, TILE: gl.constexpr) -> Schedule:
+def own_schedule(schedule: Schedule, ALIGN: gl.constexpr, TILE: gl.constexpr) -> Schedule:
     """Only the first warpgroup inherits what Triton knows of the arguments' alignment, so each role tells it again."""
-    down, across, whole, items, steps, x_rows, y_rows, _ = schedule
+    down, across, whole, items, steps, x_rows, y_rows, _, row_tiles = schedule
     if TILE.swap:
         x_rows = aligned(x_rows, ALIGN)
     else:
         y_rows = aligned(y_rows, ALIGN)
-    return Schedule(
-        down, across, whole, items, steps, x_rows, y_rows, TILE.y_size if TILE.spans == TILE.parts else y_rows
-    )
+    gap = TILE.y_size if TILE.spans == TILE.parts else y_rows
+    own = Schedule(down, across, whole, items, steps, x_rows, y_rows, gap, 0)
+    if TILE.grouped:
+        begin()
+        own = in_groups(own, row_tiles, TILE)
+    return own
 
 
 @gluon.jit
@@ -121,16 +134,35 @@ def _load_tile(
     PARTS: gl.constexpr,
     TILE: gl.constexpr,
 ) -> Cursor:
-    BYTES_PER_K: gl.constexpr = WARPGROUP_ROWS * TILE.consumers + PARTS * TILE.y_size * 32 // TILE.instruction_k
+    X_BYTES: gl.constexpr = WARPGROUP_ROWS * TILE.consumers * TILE.x_bits // 8
+    BYTES_PER_K: gl.constexpr = X_BYTES + PARTS * TILE.y_size * 32 // TILE.instruction_k
+    if TILE.grouped:  # `w` has the rows of one group after another
+        if TILE.swap:
+            x_first, y_first = tile.group * schedule.x_rows * (WARPGROUP_ROWS // TILE.consumer_rows), 0
+        else:
+            x_first, y_first = 0, tile.group * schedule.y_rows * (TILE.parts // TILE.spans)
+    else:
+        x_first, y_first = 0, 0
     for step in range(schedule.steps):
         full = _acquire(pipeline, cursor, BYTES_PER_K * TILE.block_k * TILE.blocks)
         for b in gl.static_range(TILE.blocks):
             k = ((tile.split * schedule.steps + step) * TILE.blocks + b) * TILE.block_k
             for c in gl.static_range(TILE.consumers):
-                x = consumer_tile(tile, schedule, c, TILE).x
-                _tma_load(sources.x, [x, k], full, x_block(pipeline, cursor, b, c, TILE))
+                x = x_first + consumer_tile(tile, schedule, c, TILE).x
+                byte, block = k // 2 if TILE.x_bits == 4 else k, x_block(pipeline, cursor, b, c, TILE)
+                if TILE.paired:
+                    _tma_load(sources.x, [x, byte], full, block.slice(0, TILE.consumer_rows))
+                    _tma_load(
+                        sources.x,
+                        [x + schedule.x_rows, byte],
+                        full,
+                        block.slice(TILE.consumer_rows, TILE.consumer_rows),
+                    )
+                else:
+                    _tma_load(sources.x, [x, byte], full, block)
             for p in gl.static_range(PARTS):
-                _tma_load(sources.y, [tile.y + p * schedule.gap, k], full, y_block(pipeline, cursor, b, p, TILE))
+                y = y_first + tile.y + p * schedule.gap
+                _tma_load(sources.y, [y, k], full, y_block(pipeline, cursor, b, p, TILE))
         cursor = advance(cursor, TILE)
     if sources.low is not None:  # one more stage, of the two factors
         full = _acquire(pipeline, cursor, BYTES_PER_K * 2 * _RANK)
@@ -146,7 +178,7 @@ def _load_tile(
 
 @gluon.jit
 def produce(sources: Sources, pipeline: Pipeline, schedule: Schedule, ALIGN: gl.constexpr, TILE: gl.constexpr) -> None:
-    schedule = with_aligned_sizes(schedule, ALIGN, TILE)
+    schedule = own_schedule(schedule, ALIGN, TILE)
     item, cursor = gl.program_id(0), first_stage()
     while item < schedule.whole:
         tile = work_tile(item, schedule, TILE.parts, TILE)

@@ -94,6 +94,19 @@ def write_tile(accs: gl.tuple, fetched: gl.tuple, tile: WorkTile, cursor: Cursor
 
 
 @gluon.jit
+def write_pairs(acc: gl.tensor, tile: WorkTile, consumer: Consumer) -> None:
+    """The epilogue of a paired tile, in which each 8 gate rows are followed by their up rows."""
+    PROBLEM: gl.constexpr = consumer.PROBLEM
+    TILE: gl.constexpr = consumer.TILE
+    both = gl.permute(gl.reshape(acc, (4, 2, 8, TILE.y_size)), (0, 2, 3, 1))
+    gate, up = gl.split(gl.reshape(both, (TILE.consumer_rows, TILE.y_size, 2)))
+    args, rows = consumer.args, tile.y + gl.arange(0, TILE.y_size, gl.SliceLayout(0, gate.type.layout))
+    place = Place(rows, tile.x + gl.arange(0, TILE.consumer_rows, gl.SliceLayout(1, gate.type.layout)), tile.x)
+    terms = epilogue.terms_for(epilogue.row_scales(rows, args, PROBLEM), place.cols, args, PROBLEM, consumer.ALIGN)
+    store_subtile(epilogue.apply(gate, up, terms, place, args, PROBLEM, consumer.ALIGN, True), place, tile.y, consumer)
+
+
+@gluon.jit
 def store_subtile(y: gl.tensor, place: Place, top: gl.tensor, consumer: Consumer) -> None:
     """Round a finished subtile, whose first row in the result is `top`, and store it."""
     TILE: gl.constexpr = consumer.TILE
@@ -106,4 +119,23 @@ def store_subtile(y: gl.tensor, place: Place, top: gl.tensor, consumer: Consumer
         tma.store_wait(0)
         (staging.permute((1, 0)) if TILE.swap else staging).store(y)
         hopper.fence_async_shared()
-        _tma_store(outputs.descriptor, [top, place.left], staging)
+        if not TILE.grouped:
+            _tma_store(outputs.descriptor, [top, place.left], staging)
+        elif top + staging.shape[0] <= consumer.args.M:
+            _tma_store(outputs.descriptor, [top, place.left], staging)
+        else:  # TMA would go on into the next group's rows
+            _store_masked(staging, top, place.left, consumer)
+
+
+@gluon.jit
+def _store_masked(staging: gl.shared_memory_descriptor, top: gl.tensor, left: gl.tensor, consumer: Consumer) -> None:
+    """A strip of rows at a time, to spare registers."""
+    STRIP: gl.constexpr = 16
+    ROWS: gl.constexpr = staging.shape[0]
+    COLS: gl.constexpr = staging.shape[1]
+    layout: gl.constexpr = gl.BlockedLayout([1, COLS // 8], [4, 8], [4, 1], [1, 0])
+    cols = left + gl.arange(0, COLS, gl.SliceLayout(0, layout))
+    for i in gl.static_range(0, ROWS, STRIP):
+        y = staging.slice(i, STRIP).load(layout).to(consumer.args.out.dtype.element_ty, bitcast=True)
+        rows = top + i + gl.arange(0, STRIP, gl.SliceLayout(1, layout))
+        epilogue.store(y, Place(rows, cols, left), consumer.args, consumer.ALIGN, False)

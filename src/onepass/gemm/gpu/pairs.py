@@ -1,0 +1,113 @@
+"""Decoding 4-bit codes two at a time, into the 16-bit pairs that NVIDIA's tensor cores take from registers.
+
+Setting a float's bits and two fused multiply-adds give each weight its value, rounded once.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from onepass.quant.packed.gpu_math import MIDDLE, Groups, scale_value
+
+
+class Factors(NamedTuple):
+    """Of one group. Each is an int32 that holds a 16-bit float twice."""
+
+    offset: gl.tensor  # takes away INT4's zero point
+    scale: gl.tensor
+    rest: gl.tensor  # what rounding took from a scale of another type
+
+
+@gluon.constexpr_function
+def results(dtype: gl.dtype, count: int) -> tuple[gl.dtype, ...]:
+    """As inline assembly takes their types."""
+    return (dtype,) * count
+
+
+@gluon.constexpr_function
+def _integer(size: int) -> gl.dtype:
+    return getattr(gl, f"uint{8 * size}")
+
+
+@triton.jit
+def _several(values: tl.tensor, index: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT neighbours as one integer. `index` counts in such runs."""
+    return tl.load(
+        values.to(tl.pointer_type(_integer(COUNT * values.dtype.element_ty.primitive_bitwidth // 8))) + index
+    )
+
+
+@triton.jit
+def fetch_groups(groups: Groups, rows: tl.tensor, k: tl.tensor, RUN: tl.constexpr, PROBLEM: tl.constexpr) -> tl.tuple:
+    """The scales and zero points of RUN columns from `k`, as they are stored. RUN divides both `k` and K."""
+    COUNT: tl.constexpr = (RUN + PROBLEM.w_group - 1) // PROBLEM.w_group
+    runs = groups.count // COUNT
+    index = rows * runs + tl.minimum(k // (COUNT * PROBLEM.w_group), runs - 1)
+    scales = _several(groups.scale, index, COUNT)
+    return scales, scales if groups.zero_point is None else _several(groups.zero_point, index, COUNT)
+
+
+@gluon.jit
+def _twice(value: gl.tensor, BFLOAT: gl.constexpr) -> gl.tensor:
+    text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if BFLOAT else "cvt.rn.f16x2.f32 $0, $1, $1;"
+    return gl.inline_asm_elementwise(text, "=r,f", [value], gl.int32, True, 1)
+
+
+@gluon.jit
+def scale_of(
+    fetched: gl.tuple, INDEX: gl.constexpr, groups: Groups, PROBLEM: gl.constexpr, NATIVE: gl.constexpr
+) -> gl.tensor:
+    """Of the group numbered INDEX among those fetched, in float32."""
+    STORED: gl.constexpr = groups.scale.dtype.element_ty
+    bits = (fetched[0] >> INDEX * STORED.primitive_bitwidth).to(_integer(STORED.primitive_bitwidth // 8))
+    return scale_value(bits.to(STORED, bitcast=True), PROBLEM.w, NATIVE)
+
+
+@gluon.jit
+def factors_of(
+    fetched: gl.tuple,
+    INDEX: gl.constexpr,
+    groups: Groups,
+    DTYPE: gl.constexpr,
+    PROBLEM: gl.constexpr,
+    NATIVE: gl.constexpr,
+) -> Factors:
+    BFLOAT: gl.constexpr = DTYPE == gl.bfloat16
+    exact = scale_of(fetched, INDEX, groups, PROBLEM, NATIVE)
+    if groups.scale.dtype.element_ty == DTYPE:
+        scale = ((fetched[0] >> 16 * INDEX) & 0xFFFF).to(gl.int32) * 0x10001
+    else:
+        scale = _twice(exact, BFLOAT)
+    zero = gl.full_like(scale, MIDDLE) if groups.zero_point is None else ((fetched[1] >> 8 * INDEX) & 255).to(gl.int32)
+    offset = zero * 0x10001 + (-0x3CFF3D00 if BFLOAT else -0x1BFF1C00)  # -(128 + zero), or -(1024 + zero)
+    return Factors(offset, scale, _twice(exact - exact.to(DTYPE).to(gl.float32), BFLOAT))
+
+
+@gluon.constexpr_function
+def _program(integer: bool, bfloat: bool, two_terms: bool) -> str:
+    fma = f"fma.rn.{'bf16x2' if bfloat else 'f16x2'}"
+    if integer:  # (128 + code) - (128 + zero), or the same with 1024
+        base, one = ("0x43004300", "0x3F803F80") if bfloat else ("0x64006400", "0x3C003C00")
+        steps = f"lop3.b32 t, $2, 0x000F000F, {base}, 0xEA; mov.b32 u, {one}; {fma} t, t, u, $3;"
+    elif bfloat:  # the sign and the other three bits go to their places, and the product corrects the exponent's bias
+        steps = "and.b32 t, $2, 0x000F000F; mul.lo.u32 t, t, 0x1040; and.b32 t, t, 0x81C081C0; mov.b32 u, 0x7E807E80;"
+    else:
+        steps = "and.b32 t, $2, 0x000F000F; shl.b32 u, t, 9; shl.b32 t, t, 12; lop3.b32 t, t, u, 0x8E008E00, 0xA8;"
+        steps += " mov.b32 u, 0x74007400;"
+    steps += f" {fma} t, t, u, z;" * (not integer) + f" {fma} z, t, $5, z;" * two_terms + f" {fma} t, t, $4, z;"
+    return f"{{ .reg .b32 t, u, z; mov.b32 z, 0x80008000; {steps} mov.b32 {{$0, $1}}, t; }}"
+
+
+@gluon.jit
+def decode_pair(
+    nibbles: gl.tensor, factors: Factors, groups: Groups, DTYPE: gl.constexpr, PROBLEM: gl.constexpr
+) -> gl.tuple:
+    """The values of the lowest four bits of each half of `nibbles`."""
+    TWO_TERMS: gl.constexpr = PROBLEM.w.integer and groups.scale.dtype.element_ty != DTYPE
+    text: gl.constexpr = _program(PROBLEM.w.integer, DTYPE == gl.bfloat16, TWO_TERMS)
+    offset, scale, rest = factors
+    operands = [nibbles, offset if PROBLEM.w.integer else scale, scale, rest if TWO_TERMS else scale]
+    return gl.inline_asm_elementwise(text, "=h,=h,r,r,r,r", operands, results(DTYPE, 2), True, 1)
