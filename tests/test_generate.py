@@ -3,10 +3,12 @@
 With no GPU, a step is called where it would be replayed, which still tests all that surrounds the capture.
 """
 
+import contextlib
 import copy
 import pickle
 
 import pytest
+import rewriting
 import torch
 from conftest import GPU
 
@@ -188,3 +190,18 @@ def test_attention_over_a_cache(on, B, heads, key_heads, L, D):
     true = torch.einsum("bhl,bhld->bhd", scores.softmax(-1).nan_to_num(), wide[1])
     k, v = (each.masked_fill(~mask[:, None, :, None], torch.nan) for each in (k, v))
     torch.testing.assert_close(decode_attention(q, k, v, mask, 0.3).double(), true, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("kind, settings", [("gemma3_text", {"sliding_window": 6}), ("phi3", {})])
+def test_the_steps_of_blocks_that_are_not_fused_are_compiled(kind, settings, replays, capsys):
+    """With Inductor on a GPU."""
+    config = transformers.AutoConfig.for_model(kind, **SIZES, initializer_range=0.2, head_dim=16, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE, torch.bfloat16).eval()
+    onepass.quantize_model(model, torch.int8, min_features=16)
+    with contextlib.nullcontext() if GPU else rewriting.without_inductor():
+        report = onepass.compile(fast := copy.deepcopy(model))
+        output = fast.generate(**prompts(1), max_new_tokens=8, return_dict_in_generate=True, output_logits=True)
+    with torch.no_grad():
+        true = model(output.sequences[:, :-1]).logits[0, -8:].float()
+    assert len(replays) == 7 and (torch.cat(output.logits) - true).norm() < 0.1 * true.norm()
+    assert "is not compiled" not in str(report) and capsys.readouterr().err.count("onepass: compiling") == 2

@@ -108,6 +108,8 @@ def _angles(rotation: Rotation, add: _Adding) -> tuple[Node, Node]:
 
 def _fuse(rotation: Rotation, add: _Adding) -> bool:
     swapped, add.before = rotation.heads_dim == 1, rotation.steps[-1]
+    if any(nodes.same(size, 1) for size in value(rotation.input).shape[1:3]):
+        return False  # one token or one head, for which Inductor's fewer kernels are quicker
     if (segments := _segments(rotation.input, swapped)) is None:
         return False
     heads, D = add.size(rotation.input, rotation.heads_dim), value(rotation.input).shape[-1]

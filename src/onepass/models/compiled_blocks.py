@@ -4,7 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,13 +21,15 @@ class Kind:
         self._name = cls.__name__
         self._graphs: dict[str, None] = {}  # in words
         self.needs_its_cache = False
+        self.forward, self.step = (self._compiled(cls, title, dynamic) for title in ("forward", "step"))
 
+    def _compiled(self, cls: type[nn.Module], title: str, dynamic: bool | None) -> Callable[..., Any]:
         def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return cls.forward(block, *args, **kwargs)
 
-        # Dynamo counts compilations by code object, and classes may share that of a decorator.
-        forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}.forward")
-        self.forward = torch.compile(forward, backend=self._backend, dynamic=dynamic)
+        # Dynamo counts compilations and tracks sizes by code object, and classes may share that of a decorator.
+        forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}.{title}")
+        return torch.compile(forward, backend=self._backend, dynamic=dynamic)
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         from onepass import fusion
@@ -71,12 +73,19 @@ def _forward(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     caches = [each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")]
     if not caches:
         return kind.forward(block, *args, **kwargs)
-    from onepass.models.generation import prompt
+    from onepass.models.generation import stand_ins
 
-    if kind.needs_its_cache or len(caches) > 1 or (layer := prompt.layer_to_fill(block, *caches)) is None:
+    if kind.needs_its_cache or len(caches) > 1:
         return None
+    (given,) = caches
+    serve, compiled = (stand_ins.step, kind.step) if stand_ins.is_fixed(given) else (stand_ins.prompt, kind.forward)
+
+    def run(stand_in: Any) -> Any:
+        options = {name: stand_in if each is given else each for name, each in kwargs.items()}
+        return compiled(block, *(stand_in if each is given else each for each in args), **options)
+
     try:
-        return prompt.call(partial(kind.forward, block), args, kwargs, caches[0], layer)
-    except prompt.NeedsTheCache:
+        return serve(run, block, given)
+    except stand_ins.NeedsTheCache:
         kind.needs_its_cache = True
         return None

@@ -30,7 +30,7 @@ def fill(layer: Any, keys: Tensor, values: Tensor, length: int) -> None:
         layer.cumulative_length = length
 
 
-class _Layer(StaticLayer):
+class FixedLayer(StaticLayer):
     """All layers share one position, which is set from outside. A sliding window is left to the mask."""
 
     def __init__(self, like: Any, capacity: int, position: Tensor) -> None:
@@ -50,7 +50,7 @@ class FixedCache:
 
     def __init__(self, like: Any, capacity: int, device: torch.device) -> None:
         self.position = torch.zeros(1, dtype=torch.int64, device=device)
-        self._layers: list[Any] = [_Layer(layer, capacity, self.position) for layer in like.layers]
+        self._layers: list[Any] = [FixedLayer(layer, capacity, self.position) for layer in like.layers]
         self.static = Cache(layers=self._layers)
         self.nbytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in self._layers)
         self._owner: Any = lambda: None
