@@ -28,7 +28,7 @@ class _StandIn:
         raise NeedsTheCache
 
 
-class _Deferred(_StandIn, DynamicCache):  # type: ignore[misc]
+class _Deferred(_StandIn, DynamicCache):  # type: ignore[override]
     """For an empty layer, which takes the update afterwards."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class _Deferred(_StandIn, DynamicCache):  # type: ignore[misc]
         return key_states, value_states
 
 
-class _Fixed(_StandIn, Cache):  # type: ignore[misc]
+class _Fixed(_StandIn, Cache):  # type: ignore[override]
     def __init__(self, layer: FixedLayer) -> None:
         self._layer = layer
 
