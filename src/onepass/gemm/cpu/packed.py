@@ -22,13 +22,15 @@ from onepass.quant.packed.cpu import unpack_into
 from onepass.quant.packed.cpu_math import E4M3_CODES, INTEGERS, Rows, read_scales, read_values, rows_of
 from onepass.runtime import control, layout
 from onepass.runtime.cpu.compile import address, kernel
-from onepass.runtime.cpu.lanes import LANES, fused, splat, total
+from onepass.runtime.cpu.lanes import LANES, fused, prefetch, splat, total
 from onepass.runtime.cpu.math import add_any_order, f32, inline, outline, row
 from onepass.runtime.cpu.rows import KINDS, fetch, release, row_at, workspace
 from onepass.runtime.cpu.threads import spread, spreading
 from onepass.runtime.layout import cdiv
 
 MOST_ROWS = 12
+_BYTES = CHUNK // 2
+_AHEAD = 512  # words of codes. Rows follow one another, so the work on each hides the wait for the next.
 _PANEL_ROWS, _PANEL_COLS = 1024, 512
 
 
@@ -67,20 +69,21 @@ def _prepare(target: Any, sums: Any, values: Any, of: Rows) -> None:
 def _nibbles_dot(values: Any, codes_at: int, last: Any, scales: Any, of: Rows) -> Any:
     """`last` is a copy of the row's last bytes, if they do not fill a chunk."""
     whole, step, acc = of.K // CHUNK, CHUNK // of.group, splat(f32(0))
-    if of.code_kind == INTEGERS:
+    words = row_at(codes_at, f32(0), 0, 0)
+    if of.code_kind == INTEGERS and step == 1:
         for c in range(whole):
-            acc = fused(
-                chunk_product(codes_at + c * (CHUNK // 2), values, c * CHUNK, True),
-                for_lanes(scales, c * step, step),
-                acc,
-            )
+            prefetch(words, c * LANES + _AHEAD)
+            acc = fused(chunk_product(codes_at + c * _BYTES, values, c * CHUNK, True), splat(scales[c]), acc)
+    elif of.code_kind == INTEGERS:
+        for c in range(whole):
+            prefetch(words, c * LANES + _AHEAD)
+            product = chunk_product(codes_at + c * _BYTES, values, c * CHUNK, True)
+            acc = fused(product, for_lanes(scales, c * step, step), acc)
     else:
         for c in range(whole):
-            acc = fused(
-                chunk_product(codes_at + c * (CHUNK // 2), values, c * CHUNK, False),
-                for_lanes(scales, c * step, step),
-                acc,
-            )
+            prefetch(words, c * LANES + _AHEAD)
+            product = chunk_product(codes_at + c * _BYTES, values, c * CHUNK, False)
+            acc = fused(product, for_lanes(scales, c * step, step), acc)
     if of.K % CHUNK:
         at, start = last.ctypes.data, whole * CHUNK
         product = (
