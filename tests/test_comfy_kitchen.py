@@ -188,9 +188,11 @@ def test_microscaled_conversions_have_the_librarys_bits_and_gemms_their_values(c
     for rows in 30, 150:
         x = (randn(rows, 150) * randn(rows, 1)).bfloat16()
         x[1] = 0
-        (codes, scales), expected = (getattr(each, f"quantize_{form}")(x, *outer, **padding) for each in (ck, eager))
+        codes, scales = getattr(ck, f"quantize_{form}")(x, *outer, **padding)
+        # On a GPU, PyTorch divides by a number through its reciprocal.
+        expected = getattr(eager, f"quantize_{form}")(x.cpu(), *(each.cpu() for each in outer), **padding)
         for ours, theirs in zip((codes, scales), expected, strict=True):
-            assert ours.dtype == theirs.dtype and torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+            assert ours.dtype == theirs.dtype and torch.equal(ours.view(torch.uint8).cpu(), theirs.view(torch.uint8))
         values, true = (
             getattr(each, f"dequantize_{form}")(codes, *outer, scales, torch.float32) for each in (ck, eager)
         )

@@ -25,8 +25,8 @@ class _Shape(NamedTuple):
 # By the rows of a tile: for a weight whose programs fill the GPU, and for a shorter one, which takes more warps along
 # K. The more rows of `a` there are, the more rows of weights should share each load of them. Tuned on an H100.
 _SHAPES = {
-    2: (_Shape(16, 4, 2, 96), _Shape(16, 8, 2, 128)),
-    8: (_Shape(32, 4, 2, 168), _Shape(16, 8, 2, 128)),
+    2: (_Shape(16, 4, 2, 128), _Shape(16, 8, 2, 128)),
+    8: (_Shape(32, 4, 2, 128), _Shape(16, 8, 2, 128)),
     MOST_ROWS: (_Shape(64, 4, 1, 255), _Shape(32, 8, 1, 255)),
 }
 
@@ -35,7 +35,7 @@ def choose(problem: Problem, M: int, w_rows: int, K: int, gpu: Device, grouped: 
     rows = next(rows for rows in _SHAPES if M <= rows)
     tall, short = _SHAPES[rows]
     taken, warps, unroll, registers = tall if w_rows >= 64 * gpu.units else short
-    registers = registers if problem.w.integer else max(registers, 128)  # e2m1 has more scales in flight
+    registers = max(registers, 168) if grouped and rows > 2 else registers  # for its place in a group
     warps = min(warps, max(2, next_power_of_2(cdiv(K, 128 * unroll))))
     tile = FewRowsTile(rows, taken // problem.halves, warps, unroll, registers, native_decode(gpu), grouped)
     return Plan(tile, 1, "few rows: weights go straight from memory to the tensor cores")
