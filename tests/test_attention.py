@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from conftest import GPU, TRITON, Place
 
 import onepass
-from onepass.attention import plan
+from onepass.attention import ops, plan
 from onepass.runtime import control
 from onepass.runtime.device import Device, facts
 
@@ -62,7 +62,7 @@ def way(request):
 
 @pytest.mark.parametrize(("D", "dtype", "causal"), [(128, BF16, False), (64, F16, False), (128, BF16, True)])
 def test_the_error_on_normal_inputs_and_that_calls_repeat(way, D, dtype, causal):
-    L, S = (5000, 5000) if GPU else (200, 600)
+    L, S = (1000, 3000) if GPU else (200, 600)
     q, k, v = way.qkv(2 if GPU else 1, 4 if GPU else 2, L, S, D, 2 if GPU else 1, dtype)
     got = way.check(q, k, v, is_causal=causal, enable_gqa=True)
     assert error(got, exact(q, k, v, is_causal=causal)) > 0.005  # 16 bits would be closer
@@ -240,14 +240,41 @@ def test_errors(args, options, kind, message):
         onepass.attention(*args, **options)
 
 
+def test_a_repeated_short_call_is_checked_once_and_a_changed_one_again(monkeypatch):
+    x, checked = torch.randn(2, 3, 11, 8), []
+    monkeypatch.setattr(ops, "_checked", lambda *args, check=ops._checked: checked.append(1) or check(*args))
+    for _ in range(3):
+        assert torch.equal(onepass.attention(x, x, x), F.scaled_dot_product_attention(x, x, x))
+    assert len(checked) == 1
+    with pytest.raises(ValueError, match="as many tokens"):
+        onepass.attention(x, x, x[:, :, :4])
+
+
 def test_the_planner_leaves_decoding_short_sequences_and_fast_chips_alone():
-    least = plan.crossover(Device("sm_90", 132), 128, False)
+    least = plan.crossover(Device("sm_90", 132), 128)
     assert plan.pays(plan.Work(24, 24, 4608, 4608, False), least) and plan.pays(
         plan.Work(32, 8, 8192, 8192, True), least
     )
-    for work in (4096, 1024, 1, 100_000), (4096, 4096, 197, 197), (40, 40, 32760, 512), (1, 1, 4096, 4096):
+    for work in (
+        (4096, 1024, 1, 100_000),
+        (4096, 4096, 197, 197),
+        (40, 40, 32760, 512),
+        (96, 96, 2048, 2048),
+        (1, 1, 4096, 4096),
+    ):
         assert not plan.pays(plan.Work(*work, False), least)
-    assert plan.crossover(Device("sm_100", 148), 128, False) is plan.crossover(Device("sm_90", 132), 32, False) is None
+    assert plan.crossover(Device("sm_100", 148), 128) is plan.crossover(Device("sm_90", 132), 32) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_way_to_share_the_last_tiles(on_triton, causal):
+    for B in 1, 2, 3, 4, 5, 7:
+        q, k, v = (on_triton.randn(B, 2, 5000, 64, dtype=BF16) for _ in "qkv")
+        got = onepass.attention(q, k, v, is_causal=causal)
+        assert torch.equal(got[-1:], onepass.attention(q[-1:], k[-1:], v[-1:], is_causal=causal))
+        true = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal)
+        assert ((got - true).norm(dim=-1) / true.norm(dim=-1)).max() < 0.2
 
 
 def test_the_operator_suits_the_compiler():
@@ -260,7 +287,7 @@ def test_the_operator_suits_the_compiler():
 @pytest.mark.gpu
 def test_a_long_call_takes_8_bits_by_itself_in_graphs_too_and_little_memory():
     q, k, v = (torch.randn(2, 4, 12000, 128, dtype=BF16, device="cuda") for _ in "qkv")
-    if plan.crossover(facts(0), 128, False) is None:
+    if plan.crossover(facts(0), 128) is None:
         pytest.skip("8 bits do not pay on this GPU")
     assert "attention_keys" in str(onepass.explain(onepass.attention, q, k, v))
     torch.cuda.reset_peak_memory_stats()

@@ -1,5 +1,7 @@
 """The rotary kernel's codes for 8-bit attention: the operator, and the rule that calls it."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,6 +59,7 @@ def test_the_operator(on, lengths, norm, interleaved, masked):
 def test_the_rule(monkeypatch, keys_are_kept):
     monkeypatch.setattr(rotary, "DEVICES", (DEVICE,))
     monkeypatch.setattr(ops, "_unprofitable", lambda request: None)
+    monkeypatch.setattr(ops, "_too_small", OrderedDict())
 
     def block(q, k, v, weight, cos, sin):
         q, k = (F.rms_norm(x, (64,), weight).transpose(1, 2) for x in (q, k))

@@ -1,14 +1,19 @@
 """`attention=True` in transformers and diffusers, and comfy-kitchen's `int8_attention`."""
 
 import copy
+import importlib
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hub_models import DEVICE, GPU, SMALL, flux, language_model, varied
+from torch._dynamo.backends.common import aot_autograd
 
 import onepass
+from onepass.attention import ops, plan
+from onepass.runtime.device import Device
 
 FORCED = "triton" if GPU else "reference"  # which takes 8 bits at any length
 NO_LAYERS = {"min_features": 10**6}
@@ -123,15 +128,50 @@ def test_an_older_processor_of_diffusers():
     assert torch.equal(ours(x), layer(x))
 
 
-@pytest.mark.gpu
-def test_diffusers_processors_compile_whole_with_8_bits():
-    library = pytest.importorskip("diffusers")
-    wan = library.models.transformers.transformer_wan
-    old = library.models.attention_processor.Attention(1024, heads=8, dim_head=128)
-    for layer in old, wan.WanAttention(1024, heads=8, dim_head=128, processor=wan.WanAttnProcessor()):
-        ours, x = switched(layer.to(DEVICE).half()), _randn(2, 8192, 1024)
-        assert "attention_keys" in str(onepass.explain(ours, x))
-        assert torch.equal(torch.compile(ours, backend="eager", fullgraph=True)(x), ours(x))
+@pytest.fixture
+def always_pays(monkeypatch):
+    """The planner's own path, as on an H100, for any length."""
+    monkeypatch.setattr(plan, "crossover", lambda *args: plan.Crossover(1, 1))
+    monkeypatch.setattr(diffusers_attention(), "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(ops, "_too_small", OrderedDict())
+    if not GPU:
+        monkeypatch.setattr(ops, "_gpu", lambda where: Device("sm_90", 132))
+
+
+def diffusers_attention():
+    pytest.importorskip("diffusers")
+    return importlib.import_module("onepass.models.libraries.diffusers_attention")
+
+
+def _wan_block():
+    block = pytest.importorskip("diffusers.models.transformers.transformer_wan").WanTransformerBlock(128, 128, 2)
+    angles = _randn(1, 40, 1, 64).float()
+    return block, (_randn(1, 40, 128), _randn(1, 9, 128), _randn(1, 6, 128), (angles.cos(), angles.sin())), 2
+
+
+def _older_processor():
+    layer = pytest.importorskip("diffusers").models.attention_processor.Attention(128, heads=2, dim_head=64)
+    return layer, (_randn(1, 40, 128),), 1
+
+
+def _llama():
+    model = language_model("Llama", "Model", hidden_size=128, num_attention_heads=2)
+    return model, (torch.randint(1, 50, (1, 40), device=DEVICE),), 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("make", [_wan_block, _older_processor, _llama])
+def test_a_switched_module_is_one_graph_and_stays_compiled(always_pays, make, dynamic):
+    (module, args, calls), graphs = make(), []
+    ours = switched(module.to(DEVICE).half().eval(), **SMALL)
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=dynamic)
+    for _ in range(3):
+        got = compiled(*args)
+    (graph,) = graphs
+    assert sum("onepass.attention" in str(node.target) for node in graph.graph.nodes) == calls
+    assert_close(got[0], module(*args)[0])
 
 
 def test_comfy_kitchen():

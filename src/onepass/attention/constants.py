@@ -8,11 +8,13 @@ A query has its own scale. Of each block of keys, those whose positions agree in
 one thread holds of a tensor core's accumulator. In an *irregular* group, where a key is hidden or stands out, each key
 has its own.
 
-**Values** are divided by each channel's mean magnitude in the sample, and then have one scale for each block.
+**Values** are divided by each channel's mean magnitude in the sample, and then have one scale for each block. In
+FP8 they are rounded twice: first to find each channel's mean error in the block, and then with that taken out.
 
 **Weights** are scaled by the largest in their own block, not the largest so far, so that many tiny ones still add up.
-As integers they run from 0 to 255. Triton multiplies only signed bytes, so the kernels take 128 from each, and start
-the accumulator at 128 times the sum of the values' codes.
+In FP8, a regular block's codes are linear in the scores, which puts a weight within 4% of its exponential before it is
+rounded. As integers they run from 0 to 255. Triton multiplies only signed bytes, so the kernels take 128 from each, and
+start the accumulator at 128 times the sum of the values' codes.
 """
 
 BLOCK = 128  # keys
@@ -26,6 +28,7 @@ MOST_TOKENS = 2**30  # in all heads of a call, so that kernels count them in 32 
 LEAST_CHANNEL = 1 / 16
 LEAST = 2.0**-100  # smaller magnitudes count as this, so that no scale is zero
 TOP_FP8_WEIGHT, TOP_INT8_WEIGHT = 448, 255  # of a block
+TOP_FP8_CODE = 126  # of 448, where a code's distance from 8 times log2 of its value is also the mean one
 # Bit i says whether channel i of each half is negated before the rotation, for i modulo 31. That spreads a constant.
 SIGNS = 0x2C6EA1F3
 

@@ -1,7 +1,8 @@
 """The public `attention`: its checks, and the choice between 8 bits and PyTorch's own."""
 
 import math
-from typing import NamedTuple
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +12,15 @@ from onepass.attention import plan
 from onepass.attention.arguments import AttentionArgs
 from onepass.attention.constants import MOST_CHANNELS, MOST_TOKENS
 from onepass.runtime import backends, checks, control, device, shards
-from onepass.runtime.compat.pytorch import constant_to_compiler, transformed
+from onepass.runtime.call_cache import remember
+from onepass.runtime.compat.pytorch import transformed
 from onepass.runtime.gradients import wants_grad
-from onepass.runtime.operator import Operator
+from onepass.runtime.operator import Operator, define_alias
 
 _FAMILY = "onepass.attention"
 _VALUES = {None: None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+# Checked calls that do not pay in 8 bits. Checking one again would take as long as PyTorch does over it.
+_too_small: OrderedDict[tuple[Any, ...], None] = OrderedDict()
 
 
 def allocate(q: Tensor) -> Tensor:
@@ -50,6 +54,7 @@ class Request(NamedTuple):
     causal: bool
     scale: float | None
     dropout: float = 0.0
+    values: torch.dtype | None = None
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
@@ -111,37 +116,38 @@ def _unsupported(request: Request) -> str | None:
     if (
         query.dim() != key.dim()
         or query.shape[:-3] != key.shape[:-3]
-        or key.shape[:-2].numel() > query.shape[:-2].numel()
+        or math.prod(key.shape[:-2]) > math.prod(query.shape[:-2])
     ):
         return "the batch is broadcast"
     if mask is not None and not _hides_only_keys(mask):
         return "the mask is not boolean, or differs between queries or heads"
-    if max(query.shape[:-1].numel(), key.shape[:-1].numel() + 128 * key.shape[:-2].numel()) > MOST_TOKENS:
+    if max(math.prod(query.shape[:-1]), math.prod(key.shape[:-1]) + 128 * math.prod(key.shape[:-2])) > MOST_TOKENS:
         return f"all heads together have more than {MOST_TOKENS} tokens"
     return None
 
 
-@constant_to_compiler
-def _gpu(where: torch.device) -> tuple[str, int] | None:
-    if where.type != "cuda" or backends.obstacle("triton", where) is not None:
-        return None
-    return device.facts(where.index).arch, device.facts(where.index).units
+def _gpu(where: torch.device) -> device.Device | None:
+    return device.facts(where.index) if where.type == "cuda" and not backends.obstacle("triton", where) else None
 
 
 def _unprofitable(request: Request) -> str | None:
     query, key, gpu = request.query, request.key, _gpu(request.query.device)
-    if gpu is None or (least := plan.crossover(device.Device(*gpu), query.shape[-1], request.mask is not None)) is None:
-        return "8 bits gain nothing on this device, with heads of this width"
-    work = plan.Work(query.shape[:-2].numel(), key.shape[:-2].numel(), query.shape[-2], key.shape[-2], request.causal)
+    least = gpu and plan.crossover(gpu, query.shape[-1], request.values != torch.int8)
+    if not least:
+        return "8 bits gain nothing on this device, with these values and heads of this width"
+    work = plan.Work(
+        math.prod(query.shape[:-2]), math.prod(key.shape[:-2]), query.shape[-2], key.shape[-2], request.causal
+    )
     return None if plan.pays(work, least) else "the sequences are too short to pay for quantising"
 
 
 def obstacle(request: Request) -> str | None:
     """Why a call goes to PyTorch's attention, if it does. A forced backend takes all that it can compute."""
     controlled = None if torch.compiler.is_compiling() else control.current.get()
-    forced = controlled and controlled.forced
-    reason = _unsupported(request) or (None if forced in ("triton", "reference") else _unprofitable(request))
-    if reason is not None and controlled is not None and controlled.explanation is not None:
+    if controlled is None:
+        return _unprofitable(request) or _unsupported(request)  # the quicker test first
+    reason = _unsupported(request) or (None if controlled.forced in ("triton", "reference") else _unprofitable(request))
+    if reason is not None and controlled.explanation is not None:
         controlled.explanation.calls.append(control.Call("attention", "pytorch", reason))
     return reason
 
@@ -156,27 +162,59 @@ def _four_dims(tensor: Tensor) -> Tensor:
     )
 
 
-def in_8_bits(request: Request, values: torch.dtype | None = None) -> Tensor:
+def in_8_bits(request: Request) -> Tensor:
     """For a request that has no obstacle."""
     query, mask, S = request.query, request.mask, request.key.shape[-2]
     if mask is not None:
         mask = mask[(None,) * (max(query.dim(), 3) - mask.dim())][..., :1, :1, :]
         mask = mask.expand(*query.shape[:-3], -1, -1, S).flatten(-3) if query.numel() else None
-        mask = None if mask is None else mask.reshape(query.shape[:-3].numel(), S)
+        mask = None if mask is None else mask.reshape(math.prod(query.shape[:-3]), S)
     scale = 1 / math.sqrt(query.shape[-1]) if request.scale is None else request.scale
     q, k, v = map(_four_dims, (query, request.key, request.value))
-    result = quantized_attention(q, k, v, mask, request.causal, scale, values)
+    result = quantized_attention(q, k, v, mask, request.causal, scale, request.values)
     return result if query.dim() == 4 else result.view(query.shape)
 
 
 def _by_pytorch(request: Request, enable_gqa: bool) -> Tensor:
-    query, key, value, mask, causal, scale, dropout = request
+    query, key, value, mask, causal, scale, dropout, _ = request
     if causal and mask is not None:  # which not all of PyTorch's backends take together
         seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
         mask, causal = mask & seen if mask.dtype == torch.bool else mask.where(seen, -torch.inf), False
     if mask is not None and mask.dim() < 2:
         mask = mask.expand(1, key.shape[-2])
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def _checked(request: Request, enable_gqa: bool) -> Request:
+    for name in "query", "key", "value":
+        checks.tensor(name, getattr(request, name))
+    query, key, value, mask = (
+        as_autocast(request.query),
+        as_autocast(request.key),
+        as_autocast(request.value),
+        request.mask,
+    )
+    checks.dtype("key's dtype", key.dtype, (query.dtype,))
+    checks.dtype("value's dtype", value.dtype, (query.dtype,))
+    scores = _scores_shape(query, key, value, enable_gqa)
+    if mask is not None:
+        checks.tensor("attn_mask", mask, (torch.bool, *checks.FLOATS))
+        checks.same_device("attn_mask", mask, "query", query)
+        if not _broadcasts(tuple(mask.shape), scores):
+            raise checks.ShapeError(f"attn_mask must broadcast to {scores}, got shape {tuple(mask.shape)}")
+    return Request(query, key, value, mask, request.causal, request.scale, request.dropout, request.values)
+
+
+def _signature(request: Request, enable_gqa: bool) -> tuple[Any, ...] | None:
+    """All that the checks and the planner read, for an ordinary call."""
+    if torch.compiler.is_compiling() or control.current.get() is not None:
+        return None
+    signature: tuple[Any, ...] = request.causal, request.values, enable_gqa
+    for tensor in request[:3] if request.mask is None else request[:4]:
+        if type(tensor) is not Tensor or tensor.is_nested:
+            return None
+        signature += tensor.shape, tensor.dtype, tensor.device
+    return signature
 
 
 def attention(
@@ -194,32 +232,45 @@ def attention(
     """`F.scaled_dot_product_attention`, in 8 bits wherever that is faster. All other calls go to PyTorch's own.
 
     8 bits take bfloat16 and float16 without gradients, heads of up to 128 channels, and boolean masks over keys.
-    Scores are INT8. `values` is the type of the weights and values: "int8", or "fp8" for twice the error.
+    Scores are INT8. `values` is the type of the weights and values: "int8", or on Hopper "fp8", which is the default
+    there, has twice the error and is much faster.
     """
-    for name, tensor in ("query", query), ("key", key), ("value", value):
-        checks.tensor(name, tensor)
-    query, key, value = as_autocast(query), as_autocast(key), as_autocast(value)
-    checks.dtype("key's dtype", key.dtype, (query.dtype,))
-    checks.dtype("value's dtype", value.dtype, (query.dtype,))
-    for name, flag in ("is_causal", is_causal), ("enable_gqa", enable_gqa):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {checks.shown(flag)}")
-    scores = _scores_shape(query, key, value, enable_gqa)
-    if attn_mask is not None:
-        checks.tensor("attn_mask", attn_mask, (torch.bool, *checks.FLOATS))
-        checks.same_device("attn_mask", attn_mask, "query", query)
-        if not _broadcasts(tuple(attn_mask.shape), scores):
-            raise checks.ShapeError(f"attn_mask must broadcast to {scores}, got shape {tuple(attn_mask.shape)}")
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.onepass.choose_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, values
+        )
+    if type(is_causal) is not bool or type(enable_gqa) is not bool:
+        name, flag = ("enable_gqa", enable_gqa) if type(is_causal) is bool else ("is_causal", is_causal)
+        raise TypeError(f"{name} must be True or False, got {checks.shown(flag)}")
     if scale is not None and not -math.inf < (scale := checks.number("scale", scale)) < math.inf:
         raise ValueError(f"scale must be finite, got {scale}")
     if not 0 <= (dropout_p := checks.number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
-    if not isinstance(values, str | None) or values not in _VALUES:
+    if values is not None and not (isinstance(values, str) and values in _VALUES):
         raise ValueError(f'values must be "int8", "fp8" or None, got {checks.shown(values)}')
 
-    request = Request(query, key, value, attn_mask, is_causal, scale, dropout_p)
+    request = Request(query, key, value, attn_mask, is_causal, scale, dropout_p, _VALUES[values])
+    signature = _signature(request, enable_gqa)
+    if signature is not None and signature in _too_small:
+        return _by_pytorch(request, enable_gqa)
+    request = _checked(request, enable_gqa)
     if (reason := obstacle(request)) is None:
-        return in_8_bits(request, _VALUES[values])
+        return in_8_bits(request)
+    if signature is not None and _unprofitable(request):
+        remember(_too_small, signature, None)
     if not torch.compiler.is_compiling() and (control.current.get() or control.Control()).forced == "triton":
         raise RuntimeError(f"the forced backend triton cannot run attention: {reason}")
     return _by_pytorch(request, enable_gqa)
+
+
+def _chosen(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    names = "dropout_p", "is_causal", "scale", "enable_gqa", "values"
+    return attention(query, key, value, mask, **dict(zip(names, options, strict=True)))
+
+
+# Dynamo sees this as one call. The checks and the planner run when it is expanded, on tensors that have only sizes.
+define_alias(
+    "choose_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal,"
+    " float? scale, bool enable_gqa, str? values) -> Tensor",
+    _chosen,
+)

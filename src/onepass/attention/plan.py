@@ -26,17 +26,10 @@ class Form:
 
 @dataclass(frozen=True)
 class HopperTile:
-    """Each consumer is a warpgroup, with 64 queries."""
+    """Three warpgroups, with 64 queries each."""
 
-    consumers: int = 3
-
-    @property
-    def rows(self) -> int:
-        return 64 * self.consumers
-
-    @property
-    def keys(self) -> int:
-        return BLOCK
+    rows: int = 192
+    keys: int = BLOCK
 
 
 @dataclass(frozen=True)
@@ -68,14 +61,18 @@ class Crossover(NamedTuple):
     scores: int
 
 
-def crossover(gpu: Device, channels: int, masked: bool) -> Crossover | None:
-    """None where they never do: padded channels cost as much as real ones."""
+def crossover(gpu: Device, channels: int, fp8: bool = True) -> Crossover | None:
+    """None where they never do. Padded channels cost as much as real ones.
+
+    On an H100, FP8 values break even at about 2,300 tokens, and INT8 values are slower than cuDNN at 8,192. A call of
+    fewer scores than here is over before the host has launched it. Other GPUs are not measured.
+    """
     if not (48 < channels <= 64 or 96 < channels):
         return None
     if gpu.sm == 90:
-        return Crossover(2048, 1 << 27)
+        return Crossover(2800 if channels > 64 else 2400, 200_000_000) if fp8 else None
     if gpu.sm in (80, 86, 87, 89, 120, 121) or gpu.arch.startswith(("gfx11", "gfx12")):
-        return Crossover(2048, gpu.units << 19)
+        return Crossover(2400, gpu.units << 19)
     return None
 
 
@@ -91,7 +88,7 @@ def portable_tile(width: int, gpu: Device) -> Tile:
         return Tile(64, 32, 4, 1, False, False)
     if gpu.sm == 90:
         return Tile(64, 128, 4, 2, False, True)
-    return Tile(64, 64, 4, 2, gpu.sm == 80, True)
+    return Tile(64, 64 if width == 128 else 128, 4, 2, gpu.sm == 80, True)
 
 
 class Quantizing(NamedTuple):

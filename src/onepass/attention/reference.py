@@ -1,5 +1,7 @@
 """Attention in plain PyTorch: in 8 bits, as `constants.py` defines it, and over a cache."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,8 +44,18 @@ def _rounded_keys(k: Tensor, hidden: Tensor) -> Tensor:
     return _rounded_rows(k, torch.where(irregular, own, own.amax((3, 5), keepdim=True)).flatten(2, 5))
 
 
-def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.round() if dtype == torch.int8 else x.to(dtype).float()
+def _rounded_values(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.int8:
+        return x.round()
+    return (x - (x.to(dtype).float() - x).mean(2, keepdim=True)).clamp(-448, 448).to(dtype).float()
+
+
+def _rounded_weights(logs: Tensor, dtype: torch.dtype) -> Tensor:
+    """From their natural logarithms, of which the largest is 0. FP8 codes are linear here in every block."""
+    if dtype == torch.int8:
+        return (logs.exp() * constants.TOP_INT8_WEIGHT).round()
+    codes = (constants.TOP_FP8_CODE + logs * (8 / math.log(2))).round().clamp_min(0)
+    return codes.nan_to_num(0).to(torch.uint8).view(dtype).float()
 
 
 def _sample(x: Tensor, shown: Tensor) -> Tensor:
@@ -70,9 +82,7 @@ def attention(args: AttentionArgs) -> Tensor:
     k = _rounded_keys((k - _sample(k, shown)).masked_fill(hidden, 0), hidden)
     sizes = _sample(v.abs(), shown)
     sizes = (sizes / sizes.amax(-1, keepdim=True)).nan_to_num(1).clamp_min(constants.LEAST_CHANNEL)
-    largest_value, largest_weight = (
-        (127, constants.TOP_INT8_WEIGHT) if dtype == torch.int8 else (448, constants.TOP_FP8_WEIGHT)
-    )
+    largest_value = 127 if dtype == torch.int8 else 448
 
     rows, cols = torch.arange(L, device=q.device)[:, None], torch.arange(BLOCK, device=q.device)
     top = q.new_full((*q.shape[:-1], 1), -1e30)
@@ -82,12 +92,11 @@ def attention(args: AttentionArgs) -> Tensor:
         seen = shown[:, None, None, None, block] & (start + cols <= rows if args.causal else True)
         scores = (q @ k[:, :, None, block].mT).masked_fill(~seen, -torch.inf)
         highest = scores.amax(-1, keepdim=True).clamp_min(-1e30)
-        weights = (scores - highest).exp() * largest_weight
-        codes, values = _rounded(weights, dtype), v[:, :, block] / sizes
+        codes, values = _rounded_weights(scores - highest, dtype), v[:, :, block] / sizes
         scale = _amax(values).amax(2, keepdim=True) / largest_value
-        part = codes @ (_rounded(values / scale, dtype) * scale * sizes)[:, :, None]
+        part = codes @ (_rounded_values(values / scale, dtype) * scale * sizes)[:, :, None]
         higher = torch.maximum(top, highest)
         old, new, top = (top - higher).exp(), (highest - higher).exp(), higher
         acc = acc * old + part.where(seen.any(-1, keepdim=True), 0) * new
-        total = total * old + (codes if dtype == torch.int8 else weights).sum(-1, keepdim=True) * new
+        total = total * old + codes.sum(-1, keepdim=True) * new
     return (acc / total.where(total != 0, 1)).flatten(1, 2).to(args.q.dtype)

@@ -1,7 +1,6 @@
 """Benchmarks of 8-bit attention, from bfloat16 to bfloat16. Shapes are heads x tokens x channels."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,8 +38,8 @@ def _by(backend: SDPBackend, *tensors: Any, **options: Any) -> Tensor:
         return F.scaled_dot_product_attention(*tensors, **options)
 
 
-def _portable(tile: plan.Tile, *tensors: Tensor, **options: Any) -> Tensor:
-    with control.under(replace(control.current.get() or control.Control(), plan=tile)):
+def _forced(tile: plan.Tile | None, *tensors: Tensor, **options: Any) -> Tensor:
+    with control.under(control.Control(forced="triton", plan=tile)):
         return onepass.attention(*tensors, **options)
 
 
@@ -61,8 +60,8 @@ def race(shape: Shape, where: torch.device) -> Race:
         peers["cuDNN"] = lambda: partial(_by, SDPBackend.CUDNN_ATTENTION, q, k, v, **options)
         peers["flash"] = lambda: partial(_by, SDPBackend.FLASH_ATTENTION, q, k, v, **options)
         if (gpu := device.facts(q.get_device())).sm == 90:
-            peers["FP8"] = lambda: partial(ours, values="fp8")
-            peers["portable"] = lambda: partial(_portable, plan.portable_tile(shape.channels, gpu), q, k, v, **options)
+            peers["INT8 values"] = lambda: partial(_forced, None, q, k, v, values="int8", **options)
+            peers["portable"] = lambda: partial(_forced, plan.portable_tile(shape.channels, gpu), q, k, v, **options)
     if sage := installed("sageattention", where):
         peers["SageAttention"] = lambda: partial(sage.sageattn, q, k.clone(), v, is_causal=shape.causal)
     return Race(ours, error, 0.04, peers)

@@ -25,6 +25,7 @@ YARDSTICKS = {
     "dense",
     "INT8",
     "INT4",
+    "INT8 values",
 }
 
 

@@ -5,14 +5,15 @@ from importlib import import_module
 
 from torch import nn
 
-from onepass.models.libraries import BASES
 from onepass.models.report import Report
+
+_IN_USE = {"transformers": "transformers.modeling_utils", "diffusers": "diffusers.models.attention_processor"}
 
 
 def switch_attention(model: nn.Module, report: Report) -> None:
     """What `report` already says of a module is kept, before the outcome of this."""
     own = Report()
-    for library, (path, _) in BASES.items():
+    for library, path in _IN_USE.items():
         if path in sys.modules:
             import_module(f"onepass.models.libraries.{library}_attention").switch(model, own)
     if not own.swapped and not own.left:

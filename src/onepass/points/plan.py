@@ -121,10 +121,13 @@ class Held(NamedTuple):
         return self.each * self.warps * 32
 
 
-def held_sampling(largest: int, mean: int, itemsize: int) -> Held:
-    """Larger clouds go by rounds. A packed batch, whose sizes the host cannot see, may need both kernels."""
+def held_sampling(clouds: int, largest: int, mean: int, count: int, itemsize: int, gpu: Device) -> Held:
+    """Larger clouds go by rounds. A packed batch, whose sizes the host cannot see, may need both kernels.
+
+    Rounds are also quicker for many samples of a few clouds that would fill their programs' registers.
+    """
     fits = HELD_BYTES // itemsize
-    if mean > fits:
+    if mean > fits or (mean > fits // 2 and count >= 512 and 8 * clouds <= gpu.units):
         return Held(0, 0)
     width = largest if largest <= fits else min(2 * mean, fits)
     warps = min(max(next_power_of_2(width) // 256, 1), 8)
@@ -137,13 +140,19 @@ class Rounds(NamedTuple):
     programs: int
     tile: int
     candidates: int
-    spread: int
+    listed: int  # by each warp
 
 
 def rounds(clouds: int, largest: int, gpu: Device) -> Rounds:
+    """More candidates make fewer rounds and slower picks, which pays where a round is long.
+
+    Lists are so long that the first to run out does so when nearly all the candidates are ahead of its end.
+    """
     tile = 8 * gpu.warp
     programs = min(cdiv(largest, tile), max(4, 8 * gpu.units // clouds), 1024)
-    return Rounds(programs, tile, 128, 64) if programs < 300 else Rounds(programs, tile, 256, 300)
+    if programs > 300:
+        return Rounds(programs, tile, 256, 3 if programs > 600 else 4)
+    return Rounds(programs, tile, 128, 4 if programs > 150 else 4 + 128 // programs)
 
 
 class Screening(NamedTuple):
@@ -160,7 +169,11 @@ def screens(each: int, axes: int, k: int, itemsize: int) -> bool:
 
 
 def screening(axes: int, gpu: Device) -> Screening:
-    return Screening(64 if gpu.amd else 128, min(64 if gpu.sm == 90 else 32, max(16, next_power_of_2(axes))), 8)
+    return (
+        Screening(128, min(64, max(16, next_power_of_2(axes))), 8)
+        if gpu.sm == 90
+        else Screening(32, 16 if gpu.amd else 32, 8)
+    )
 
 
 def screened_candidates(k: int) -> int:

@@ -82,7 +82,7 @@ def _dtypes(form: Form) -> Codes:
 
 
 @cache
-def _hopper_kernel(index: int, form: Form, tile: HopperTile) -> Kernel:
+def _hopper_kernel(index: int, form: Form) -> Kernel:
     function = importlib.import_module("onepass.attention.gpu.hopper.kernel").attention_hopper
     q, k, v = (
         Descriptor("q", (64, form.width)),
@@ -90,7 +90,7 @@ def _hopper_kernel(index: int, form: Form, tile: HopperTile) -> Kernel:
         Descriptor("v", (form.width, BLOCK)),
     )
     signature = Signature((*Codes._fields, "out"), (q, k, v, *Codes._fields[3:], "out"))
-    return Kernel(function, index, signature, FORM=form, TILE=tile, num_warps=4, maxnreg=_REGISTERS)
+    return Kernel(function, index, signature, FORM=form, num_warps=4, maxnreg=_REGISTERS)
 
 
 def _attending(index: int, form: Form, work: Work, tile: Tile | HopperTile, reason: str) -> Launch:
@@ -100,8 +100,8 @@ def _attending(index: int, form: Form, work: Work, tile: Tile | HopperTile, reas
         return Launch(attention_portable, index, (items,), reason, *scalars, **options)
     blocks, width = work.key_heads * cdiv(work.S, BLOCK), form.width
     rows = (work.heads * work.L, width), (blocks * BLOCK, width), (blocks * width, BLOCK)
-    grid, extents = (min(items, device.facts(index).units),), [Extent(count, cols, cols) for count, cols in rows]
-    return Launch(_hopper_kernel(index, form, tile), index, grid, reason, *scalars, extents=extents)
+    grid, extents = (min(3 * items, device.facts(index).units),), [Extent(count, cols, cols) for count, cols in rows]
+    return Launch(_hopper_kernel(index, form), index, grid, reason, *scalars, extents=extents)
 
 
 @cache

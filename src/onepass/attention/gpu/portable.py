@@ -7,7 +7,7 @@ import triton.language as tl
 
 from onepass.attention.gpu.codes import BIAS, BIAS_BITS, BLOCK, KEY_SCALES, RECORD, VALUE_SCALE
 from onepass.attention.gpu.schedule import Sizes, result_rows, work_of
-from onepass.attention.gpu.sums import NO_VALUES, NOTHING, Sums, final_factor, following, rounded_up
+from onepass.attention.gpu.sums import NO_VALUES, NOTHING, Sums, final_factor, next_unit, next_value_unit, rounded_up
 from onepass.runtime.gpu.math import begin, max_nan
 
 
@@ -51,8 +51,8 @@ def _step(sums: Sums, head: _Head, step: tl.tensor, EDGE: tl.constexpr, FORM: tl
         if EDGE and FORM.causal:
             hidden |= first + keys[None, :] > head.rows[:, None]
         scores = tl.where(hidden, -float("inf"), scores)
-    unit, top = following(sums.top, rounded_up(tl.reduce(scores, 1, max_nan) * head.q_scale))
-    value_unit, value_top = following(sums.value_top, tl.load(record + VALUE_SCALE))
+    unit = next_unit(sums, rounded_up(tl.reduce(scores, 1, max_nan) * head.q_scale))
+    value_unit, value_top = next_value_unit(sums, tl.load(record + VALUE_SCALE))
     logits = tl.fma(scores, head.q_scale[:, None], -unit[:, None])
     codes = tl.fma(tl.exp2(logits), 255.0, BIAS - 128).to(tl.int32, bitcast=True)
     ratio = tl.exp2(sums.unit - unit)
@@ -64,7 +64,7 @@ def _step(sums: Sums, head: _Head, step: tl.tensor, EDGE: tl.constexpr, FORM: tl
     ratio *= tl.exp2(sums.value_unit - value_unit)
     starts = tl.load(head.v_starts + tl.cast(step, tl.int64) * WIDTH + cols).to(tl.float32, bitcast=True) - BIAS
     acc = tl.fma(sums.acc, ratio[:, None], _product(codes.to(tl.int8), value_codes, TILE.biased) + starts[None, :])
-    return Sums(acc, total, unit, top, value_unit, value_top)
+    return Sums(acc, total, unit, value_unit, value_top)
 
 
 @triton.jit(do_not_specialize=Sizes._fields)
@@ -105,13 +105,13 @@ def attention_portable(
     edge = tl.maximum(tl.minimum((tl.minimum(S, work.row + 1) if FORM.causal else S) // TILE.keys, end), first)
 
     nothing, no_values = tl.full((ROWS,), NOTHING, tl.float32), tl.full((), NO_VALUES, tl.float32)
-    sums = Sums(tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros_like(nothing), nothing, nothing, no_values, no_values)
+    sums = Sums(tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros_like(nothing), nothing, no_values, no_values)
     for step in range(first, edge):
         sums = _step(sums, head, step, False, FORM, TILE)
     for step in tl.range(edge, end, num_stages=1):
         sums = _step(sums, head, step, True, FORM, TILE)
 
-    acc = sums.acc * final_factor(sums.total, sums.top)[:, None]
+    acc = sums.acc * final_factor(sums)[:, None]
     acc = tl.reshape(tl.permute(tl.reshape(acc, (ROWS, WIDTH // 32, 4, 4, 2)), (0, 1, 3, 2, 4)), (ROWS, WIDTH))
     acc *= (tl.load(channels + (work.key_head.to(tl.int64) * 2 + 1) * WIDTH + cols) * tl.exp2(sums.value_unit))[None, :]
     out += result_rows(work.head, rows, L, FORM)[:, None] * FORM.channels + cols[None, :]

@@ -112,7 +112,9 @@ def _write_values(
     scale = codes.scale_for(amax, 448 if v_starts is None else 127)
     factors = (inverse * reciprocal(scale))[None, :]
     if v_starts is None:
-        coded = (values * factors).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        scaled = values * factors
+        error = tl.sum(scaled.to(tl.float8e4nv).to(tl.float32) - scaled, 0) * (1 / BLOCK)
+        coded = (scaled - error[None, :]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         coded = codes.integers(values, factors)
         sums = tl.sum(tl.reshape(coded.to(tl.int32), (BLOCK // STEP, STEP, WIDTH)), 1)

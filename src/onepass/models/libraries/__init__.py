@@ -16,7 +16,7 @@ from onepass.nn.linear import QuantLinear
 from onepass.nn.mlp import QuantMLP
 
 # Where each library's base class of models is, once that library has made one.
-BASES = {
+_BASES = {
     "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
@@ -57,7 +57,7 @@ def _usual(holder: Module) -> Recipe:
 
 
 def _adopt(models: Sequence[Module], held: set[int], recipe: Recipe) -> None:
-    for library, (path, name) in BASES.items():
+    for library, (path, name) in _BASES.items():
         base = getattr(sys.modules.get(path), name, ())
         for model in models:
             if isinstance(model, base) and getattr(model, "hf_quantizer", None) is None:

@@ -11,7 +11,7 @@ from diffusers.models.attention_processor import Attention, MochiAttention
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from onepass.attention.ops import Request, as_autocast, in_8_bits, obstacle
+from onepass.attention.ops import Request, as_autocast, attention, in_8_bits, obstacle
 from onepass.models.report import Report
 from onepass.nn import swapping
 from onepass.runtime import control
@@ -34,6 +34,10 @@ def _tried(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """PyTorch's attention in 8 bits; None if they do not suit it, or if PyTorch should say what is wrong with it."""
+    if torch.compiler.is_dynamo_compiling():  # which leaves the choice to the operator
+        return attention(
+            query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     if not (query.dim() == key.dim() == 4 and query.shape[-1] == key.shape[-1]):
         return None
     if query.shape[1] % key.shape[1] if enable_gqa else query.shape[1] != key.shape[1]:
@@ -90,11 +94,11 @@ def _forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = args[0] if args else kwargs["hidden_states"]
     controlled = None if torch.compiler.is_compiling() else control.current.get()
     if not (controlled and controlled.forced):
-        tokens = x.shape[1] if x.dim() == 3 else x.shape[2:].numel()
-        if tokens < _LEAST_TOKENS or not x.is_cuda or getattr(module, "is_cross_attention", False):
-            return None
+        tokens = x.shape[1] if x.dim() == 3 else x.numel() // (x.shape[0] * x.shape[1])
+        if tokens < _LEAST_TOKENS or getattr(module, "is_cross_attention", False):
+            return module._plain_forward(module, *args, **kwargs)
     with _Redirecting():
-        return type(module).forward(module, *args, **kwargs)
+        return module._plain_forward(module, *args, **kwargs)
 
 
 def switch(model: nn.Module, report: Report) -> None:
@@ -108,5 +112,6 @@ def switch(model: nn.Module, report: Report) -> None:
         elif swapping.has_foreign_forward(module):
             report.left[name] = "its attention stays in 16 bits, as its forward has been replaced"
         else:
+            vars(module)["_plain_forward"] = type(module).forward  # Dynamo cannot look it up in a class of diffusers'
             swapping.swap(module, _forward)
             report.swapped[name] = "attention in 8 bits, on long sequences, if its processor calls PyTorch's"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
-from onepass.attention.ops import Request, as_autocast, in_8_bits, obstacle
+from onepass.attention.ops import Request, as_autocast, attention, in_8_bits, obstacle
 from onepass.models.report import Report
 
 NAME, _PLAIN = "onepass", "sdpa"
@@ -28,14 +28,28 @@ def _mask(*args: Any, **options: Any) -> Tensor | None:
     return mask
 
 
+def _compiled(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, options: dict[str, Any]
+) -> Tensor:
+    """The operator makes the choice. With a mask, PyTorch's fused kernels would take no grouped queries."""
+    groups, scale, dropout = query.shape[1] // key.shape[1], options.get("scaling"), options.get("dropout") or 0.0
+    if mask is not None and groups > 1:
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    result = attention(query, key, value, mask, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=groups > 1)
+    return result.transpose(1, 2).contiguous()
+
+
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     mask, causal = attention_mask, options.get("is_causal")
     if mask is None:
-        causal = query.shape[2] > 1 and (getattr(module, "is_causal", True) if causal is None else causal)
+        causal = (getattr(module, "is_causal", True) if causal is None else causal) if query.shape[2] > 1 else False
     elif (causal := getattr(mask, _CAUSAL, None)) is not None:
         mask = mask[:, :, -1:]  # the last query sees every key that any does
     plain = all(options.get(name) is None for name in _NOT_PLAIN) and not options.get("output_attentions")
-    if plain and query.shape[1] % key.shape[1] == 0 and (mask is None or mask.shape[-1] == key.shape[2]):
+    if plain and torch.compiler.is_dynamo_compiling():
+        if query.shape[2] > 1 and (mask is None or mask.shape[2] == 1):
+            return _compiled(query, key, value, mask, bool(causal), options), None
+    elif plain and query.shape[1] % key.shape[1] == 0 and (mask is None or mask.shape[-1] == key.shape[2]):
         tensors = as_autocast(query), as_autocast(key), as_autocast(value)
         request = Request(*tensors, mask, bool(causal), options.get("scaling"), options.get("dropout") or 0.0)
         if obstacle(request) is None:

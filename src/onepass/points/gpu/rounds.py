@@ -49,12 +49,21 @@ def _first_key(like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _some_fresh(scratch: _Scratch, first: tl.tensor, count: tl.tensor) -> tl.tuple:
-    values = ()
-    for i in tl.static_range(_UNROLL):
-        for axis in tl.static_range(3):
-            values += (tl.load(scratch.points + (3 + axis) * scratch.stride + tl.minimum(first + i, count - 1)),)
-    return values
+def _some_fresh(scratch: _Scratch, first: tl.tensor, count: tl.tensor, WARP: tl.constexpr) -> Point:
+    """One for each lane. Past the end, the last is repeated."""
+    at = scratch.points + 3 * scratch.stride + tl.minimum(first + tl.arange(0, WARP), count - 1)
+    return Point(tl.load(at), tl.load(at + scratch.stride), tl.load(at + 2 * scratch.stride))
+
+
+@triton.jit
+def _chosen(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, bits_of(values), 0)).to(values.dtype, bitcast=True)
+
+
+@triton.jit
+def _only(point: Point, chosen: tl.tensor) -> Point:
+    """Right if just one is chosen."""
+    return Point(_chosen(point.x, chosen), _chosen(point.y, chosen), _chosen(point.z, chosen))
 
 
 @triton.jit
@@ -86,12 +95,13 @@ def _update(
         else:
             x, y = tl.load(scratch.points + at, live), tl.load(scratch.points + stride + at, live)
             z, keys = tl.load(scratch.points + 2 * stride + at, live), tl.load(scratch.keys + at, live, -1)
-            samples = _some_fresh(scratch, 0, fresh)
-            for done in range(0, fresh, _UNROLL):
-                following = _some_fresh(scratch, done + _UNROLL, fresh)
-                for i in tl.static_range(_UNROLL):
-                    distance = squared(x - samples[3 * i], y - samples[3 * i + 1], z - samples[3 * i + 2])
-                    keys = tl.minimum(keys, bits_of(distance))
+            samples = _some_fresh(scratch, 0, fresh, WARP)
+            for done in range(0, fresh, WARP):
+                following = _some_fresh(scratch, done + WARP, fresh, WARP)
+                for lane in range(0, tl.minimum(fresh - done, WARP), _UNROLL):
+                    for i in tl.static_range(_UNROLL):
+                        sample = _only(samples, tl.arange(0, WARP) == lane + i)
+                        keys = tl.minimum(keys, bits_of(squared(x - sample.x, y - sample.y, z - sample.z)))
                 samples = following
         tl.store(scratch.keys + at, keys, live)
         best = ranking.offer(best, tl.where(keys >= 0, above - keys, ranking.beyond(keys)), row)
@@ -145,17 +155,6 @@ def _gather_candidates(
                 places += ahead.to(tl.int32)
         tl.debug_barrier()
     return count, bound, bound_row
-
-
-@triton.jit
-def _chosen(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(chosen, bits_of(values), 0)).to(values.dtype, bitcast=True)
-
-
-@triton.jit
-def _only(point: Point, chosen: tl.tensor) -> Point:
-    """Right if just one is chosen."""
-    return Point(_chosen(point.x, chosen), _chosen(point.y, chosen), _chosen(point.z, chosen))
 
 
 @triton.jit
@@ -217,7 +216,7 @@ def _wait_for(counters: tl.tensor, round: tl.tensor) -> tl.tensor:
     return tl.atomic_add(counters + _ROUND, 0, sem="acquire") != NOBODY
 
 
-@triton.jit(do_not_specialize=["clouds", "width", "rows", "total", "start", "smallest", "programs", "spread"])
+@triton.jit(do_not_specialize=["clouds", "width", "rows", "total", "start", "smallest", "programs", "listed"])
 def farthest_rounds(
     points: tl.tensor,
     bounds: tl.tensor,
@@ -235,7 +234,7 @@ def farthest_rounds(
     start: tl.tensor,
     smallest: tl.tensor,
     programs: tl.tensor,
-    spread: tl.tensor,
+    listed: tl.tensor,
     AXES: tl.constexpr,
     PACKED: tl.constexpr,
     LOCAL: tl.constexpr,
@@ -251,9 +250,7 @@ def farthest_rounds(
     chunks = tl.minimum(programs, tl.cdiv(size, TILE))
     if (size <= smallest) | (tl.program_id(0) % programs >= chunks) | (cloud.at == cloud.end):
         return
-    # So long that the first list to run out does so when about MOST points are ahead of its end.
-    listed = spread // chunks + 3 + (chunks < 600).to(tl.int32) + (chunks < 300).to(tl.int32)
-    listed = tl.minimum(tl.minimum(listed, 32), size // chunks)
+    listed = tl.minimum(tl.minimum(tl.maximum(listed, MOST // chunks), 32), size // chunks)
     counters += number.to(tl.int64) * _COUNTERS
     scratch = _Scratch(floats + cloud.first, keys + cloud.first, indices + cloud.first, rows.to(tl.int64))
     task = tl.atomic_add(counters + _DRAWN, 1, sem="relaxed")

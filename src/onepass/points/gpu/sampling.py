@@ -100,7 +100,9 @@ class _Launches(NamedTuple):
 def _launch(index: int, size: Sizes, local: bool, axes: int, itemsize: int, total: int, start: int) -> _Launches:
     gpu, largest, launches = device.facts(index), size.width or size.rows, _Launches(None, None)
     kind: dict[str, Any] = {"AXES": axes, "PACKED": size.width == 0, "LOCAL": local, "num_stages": 1}
-    held = plan.held_sampling(largest, layout.cdiv(size.rows, size.clouds), itemsize)
+    held = plan.held_sampling(
+        size.clouds, largest, layout.cdiv(size.rows, size.clouds), total // size.clouds, itemsize, gpu
+    )
     if held.points:
         tile: dict[str, Any] = {"HELD": held.each, "WARPS": held.warps, "num_warps": held.warps}
         launch = Launch(
@@ -109,7 +111,7 @@ def _launch(index: int, size: Sizes, local: bool, axes: int, itemsize: int, tota
         launches = launches._replace(held=launch)
     if largest > held.points:
         chosen, reason = plan.rounds(size.clouds, largest, gpu), "a large cloud: many samples for each pass over it"
-        scalars = *size, total, start, held.points, chosen.programs, chosen.spread
+        scalars = *size, total, start, held.points, chosen.programs, chosen.listed
         tile = {"TILE": chosen.tile, "MOST": chosen.candidates, "WARP": gpu.warp, "num_warps": 1, "maxnreg": 128}
         launch = Launch(
             rounds.farthest_rounds, index, (size.clouds * chosen.programs,), reason, *scalars, **kind, **tile

@@ -197,9 +197,3 @@ def register_container(
         )
 
     tested("PyTorch", register, None, optional=False)
-
-
-def constant_to_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.assume_constant_result`, less its import of Dynamo. If the mark changes, Dynamo traces it."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function

@@ -73,11 +73,8 @@ def by_group(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def spread(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """From an entry for each query, or for each query and group, to one that broadcasts to a grouped tensor."""
-    if len(x.shape) == 1:
-        return spread(gl.broadcast(x[:, None], gl.zeros((ROWS, 4), x.dtype, BY_GROUP))[0], like)
-    else:
-        return gl.convert_layout(x, gl.SliceLayout(2, like.type.layout), assert_trivial=True)[:, :, None]
+    """From an entry for each query and group to one that broadcasts to a grouped tensor."""
+    return gl.convert_layout(x, gl.SliceLayout(2, like.type.layout), assert_trivial=True)[:, :, None]
 
 
 @gluon.jit
