@@ -159,7 +159,7 @@ def _llama():
     return model, (torch.randint(1, 50, (1, 40), device=DEVICE),), 2
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("make", [_wan_block, _older_processor, _llama])
 def test_a_switched_module_is_one_graph_and_stays_compiled(always_pays, make, dynamic):
     (module, args, calls), graphs = make(), []

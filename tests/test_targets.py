@@ -84,8 +84,8 @@ def test_attention_fits_each_chip_and_uses_its_int8_instruction(arch):
         == 4
     )
     assert all(kernel["multiplies"] and kernel["shared"] <= targets.SHARED_KIB.get(arch, 64) * 1024 for kernel in built)
-    # The Hopper kernel keeps a few addresses and scales on the stack, for want of a 161st register.
-    assert [kernel for kernel in built if kernel["spilled"] > 96 * (kernel["name"] == "attention_hopper")] == []
+    # The Hopper kernel keeps its running scales on the stack: its accumulators take 148 of 160 registers.
+    assert [kernel for kernel in built if kernel["spilled"] > 136 * (kernel["name"] == "attention_hopper")] == []
 
 
 @pytest.mark.targets

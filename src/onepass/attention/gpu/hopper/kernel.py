@@ -61,9 +61,9 @@ def _like(block: gl.shared_memory_descriptor, codes: gl.tensor) -> gl.shared_mem
 
 @gluon.jit
 def _start_total(codes: gl.tensor, pipeline: Pipeline) -> gl.tensor:
-    """The sum of the weights as they were rounded, by a product with ones."""
+    """The sum of FP8 weights as they were rounded, by a product with ones."""
     narrow = gl.convert_layout(codes, gl.DotOperandLayout(0, layouts.acc_layout(8), 4), assert_trivial=True)
-    acc = gl.zeros((ROWS, 8), gl.int32 if codes.dtype == gl.int8 else gl.float32, layouts.acc_layout(8))
+    acc = gl.zeros((ROWS, 8), gl.float32, layouts.acc_layout(8))
     return hopper.warpgroup_mma(narrow, _like(pipeline.ones, codes), acc, use_acc=False, is_async=True)
 
 
@@ -108,11 +108,16 @@ def _add_block(sums: Sums, scores: softmax.Scores, block: Block, pipeline: Pipel
     codes, spent = softmax.weights_of(scores, tops, unit, FORM)
     if FORM.width == 64:
         spent, rest = layouts.halves(spent)
-    summing = _start_total(codes, pipeline)
+    if FORM.fp8:
+        summing = _start_total(codes, pipeline)
+    else:
+        weight = softmax.integer_total(codes)
     running = _start_values(codes, spent, block, pipeline)
     value_unit, value_top = next_value_unit(sums, block.value_scale)
-    weight, ratio = layouts.by_group(gl.split(_finished(summing, 1))[0]), gl.exp2(sums.unit - unit)
-    total = gl.fma(sums.total, ratio, weight if FORM.fp8 else (weight + 128 * BLOCK).to(gl.float32))
+    if FORM.fp8:
+        weight = layouts.by_group(gl.split(_finished(summing, 1))[0])
+    ratio = gl.exp2(sums.unit - unit)
+    total = gl.fma(sums.total, ratio, gl.broadcast(weight, ratio)[0])
     ratio *= gl.exp2(sums.value_unit - value_unit)
     part = _finished(running).to(gl.float32, bitcast=True)
     mbarrier.arrive(pipeline.empty.index(block.step & (STAGES - 1)))
@@ -211,7 +216,7 @@ def attention_hopper(
         gl.allocate_shared_memory(gl.int64, [STAGES + 2, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int8, [8, BLOCK], gl.NVMMASharedLayout(128, 8, 2)),
     )
-    ONE: gl.constexpr = 0x38 if FORM.fp8 else 1
+    ONE: gl.constexpr = 0x38  # in e4m3
     pipeline.ones.store(gl.full((8, BLOCK), ONE, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])))
     for stage in gl.static_range(STAGES + 2):
         mbarrier.init(pipeline.full.index(stage), count=1)

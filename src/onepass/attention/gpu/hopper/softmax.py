@@ -103,3 +103,18 @@ def weights_of(scores: Scores, tops: gl.tensor, unit: gl.tensor, FORM: gl.conste
         return _by_logarithm(scores, unit - tops, FORM)
     else:
         return _by_exponential(scores, unit, FORM)
+
+
+@gluon.jit
+def integer_total(codes: gl.tensor) -> gl.tensor:
+    """Each query's sum of INT8 weights. The tensor cores would be slower at it, for want of registers."""
+    sums = gl.inline_asm_elementwise(
+        "dp4a.s32.s32 $0, $4, 0x01010101, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;",
+        "=r,=r,=r,=r,r",
+        [codes],
+        gl.int32,
+        True,
+        4,
+    )
+    groups = by_group(gl.sum(gl.sum(gl.reshape(sums, (ROWS, 8, 4, 4)), 3), 1))
+    return (gl.sum(groups, 1) + 128 * codes.shape[1]).to(gl.float32)[:, None]
