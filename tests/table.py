@@ -178,7 +178,7 @@ OPS = [
         "voxel_downsample",
         lambda points, features: onepass.voxel_downsample(points, 1.0, features),
         lambda on, rows: [on.randn(2, rows, 3), on.randn(2, rows, 5)],
-        _both("sort", "list_pool"),
+        {"triton": ("voxel_", "grid_", "list_pool"), "numba": ("sort", "list_pool")},
         operators=3,
         sized_by_data=True,
     ),

@@ -30,6 +30,11 @@ def error(got, true):
     return ((got.double() - true).norm() / true.norm()).item()
 
 
+def alike(got, other):
+    """On a GPU, another layout may add the sample up in another order, and so change a few codes."""
+    return error(got, other.double()) < 0.005 if GPU else torch.equal(got, other)
+
+
 class Way(Place):
     values = "int8"
 
@@ -81,18 +86,18 @@ def test_slices_of_one_buffer_and_other_strides(way):
     q, k, v = way.randn(2, 130, 3, 2, 40, dtype=BF16).permute(2, 0, 3, 1, 4)
     got = way.check(q, k, v, scale=-0.12)
     assert got.transpose(1, 2).is_contiguous()
-    assert torch.equal(got, way.attend(q.contiguous(), k.contiguous(), v.contiguous(), scale=-0.12))
+    assert alike(got, way.attend(q.contiguous(), k.contiguous(), v.contiguous(), scale=-0.12))
     if not GPU or way.values == "int8":  # each layout is compiled
         shifted = torch.cat([k.new_zeros(1), k.flatten()])[1:].view(k.shape)
-        assert torch.equal(got, way.attend(q, shifted, v.mT.contiguous().mT, scale=-0.12))
+        assert alike(got, way.attend(q, shifted, v.mT.contiguous().mT, scale=-0.12))
 
 
 def test_other_numbers_of_dimensions_and_empty_ones(way):
     q, k, v = way.qkv(2, 2, 9, 20, 64)
     mask = way(torch.rand(2, 1, 1, 20) < 0.7)
     whole = way.attend(q, k, v, mask)
-    assert torch.equal(way.attend(q[1], k[1], v[1], mask[1, 0, 0]), whole[1])
-    assert torch.equal(way.attend(q[None], k[None], v[None], mask.expand(2, 2, 9, 20))[0], whole)
+    assert alike(way.attend(q[1], k[1], v[1], mask[1, 0, 0]), whole[1])
+    assert alike(way.attend(q[None], k[None], v[None], mask.expand(2, 2, 9, 20))[0], whole)
     assert torch.equal(way.attend(q, k[:, :, :0], v[:, :, :0]), torch.zeros_like(q))
     assert way.attend(q[:, :, :0], k, v, mask).shape == (2, 2, 0, 64)
     assert way.attend(q[:0], k[:0], v[:0], mask[:0]).shape == (0, 2, 9, 64)

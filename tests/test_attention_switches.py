@@ -34,7 +34,8 @@ def attended(call):
 
 
 def assert_close(got, true):
-    assert 0 < (got.float() - true.float()).norm() / true.float().norm() < 0.05
+    """Hopper's default, FP8, has twice the error of INT8."""
+    assert 0 < (got.float() - true.float()).norm() / true.float().norm() < (0.1 if GPU else 0.05)
 
 
 def switched(model, **options):

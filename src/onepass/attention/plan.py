@@ -64,8 +64,8 @@ class Crossover(NamedTuple):
 def crossover(gpu: Device, channels: int, fp8: bool = True) -> Crossover | None:
     """None where they never do. Padded channels cost as much as real ones.
 
-    On an H100, FP8 values break even at about 2,300 tokens, and INT8 values at about 8,192. A call of
-    fewer scores than here is over before the host has launched it. Other GPUs are not measured.
+    On an H100, FP8 values break even at about 2,300 tokens, and INT8 values at about 8,192. A call of fewer scores
+    than here is over before the host has launched it. Other GPUs are not measured.
     """
     if not (48 < channels <= 64 or 96 < channels):
         return None
