@@ -22,6 +22,7 @@ import onepass
 from onepass import fusion
 from onepass.fusion import rotary
 from onepass.nn import QuantLinear, joined
+from onepass.nn.linear import Adapter
 
 DEVICE = "cuda" if GPU else "cpu"
 SHARED, BY_OUTPUTS, EPILOGUE, BY_INPUTS, CODES, NORM, JOINED, COMPLEX, ROTARY, POSITIONED = fusion._RULES
@@ -331,3 +332,24 @@ def test_the_rotary_operator_repeats_on_new_tensors(on_kernels, strided):
         sin = sin[..., ::2] if strided else sin[..., :16].clone()
         got = torch.ops.onepass.rotary([x], [weight], [cos], [sin], [0.01], False, torch.float32)
         assert (got - halves(rms(x.double()) * weight, cos[:, :, None], sin[:, :, None])).abs().max() < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+@torch.no_grad()
+def test_compiled_blocks_follow_new_weights_and_adapters(without_inductor):
+    """New data is how offloaders move weights, and it leaves joined ones apart."""
+    model, other = Stack().to(DEVICE).eval(), Stack().to(DEVICE).eval()
+    for each in model, other:
+        onepass.quantize_model(each, torch.int8, min_features=16)
+    onepass.compile(model)
+    args = randn(2, 5, N), randn(2, 3, N), torch.polar(randn(5, N // 2).sign(), randn(5, N // 2))
+    model(*args)
+    for ours, theirs in zip(model.state_dict(keep_vars=True).values(), other.state_dict().values(), strict=True):
+        ours.data = theirs.clone()
+    for _ in range(2):
+        assert hub_models.error(model(*args) - args[0], other(*args) - args[0]) < 0.02
+    for each in model, other:
+        for block in each.blocks:
+            torch.manual_seed(0)
+            block.q.adapters["a"] = Adapter(randn(4, N), randn(N, 4) / 8)
+    assert hub_models.error(model(*args) - args[0], other(*args) - args[0]) < 0.02 and len(without_inductor) == 2
