@@ -35,7 +35,8 @@ def choose(problem: Problem, M: int, w_rows: int, K: int, gpu: Device, grouped: 
     rows = next(rows for rows in _SHAPES if M <= rows)
     tall, short = _SHAPES[rows]
     taken, warps, unroll, registers = tall if w_rows >= 64 * gpu.units else short
-    registers = max(registers, 168) if grouped and rows > 2 else registers  # for its place in a group
+    if gpu.sm != 90 or (grouped and rows > 2):  # which would spill under the tightest limit
+        registers = max(registers, 168)
     warps = min(warps, max(2, next_power_of_2(cdiv(K, 128 * unroll))))
     tile = FewRowsTile(rows, taken // problem.halves, warps, unroll, registers, native_decode(gpu), grouped)
     return Plan(tile, 1, "few rows: weights go straight from memory to the tensor cores")
