@@ -154,9 +154,10 @@ def test_plain_transformers_reads_what_we_write(tmp_path, monkeypatch):
     found = torch.load(tmp_path / "found.pt")
     for name, model in models.items():
         (theirs, parameters), ours = found[name], weights(model)
-        torch.testing.assert_close(
-            {key: parameters[key + ("_proj" if "experts" in key else ".weight")] for key in ours}, ours
-        )
+        read = {key: parameters[key + ("_proj" if "experts" in key else ".weight")] for key in ours}
+        # transformers 5.17 decompresses experts to bfloat16, whatever the model's type.
+        rounded = {key: value.to(read[key].dtype) if "experts" in key else value for key, value in ours.items()}
+        torch.testing.assert_close(read, rounded)
         with onepass.backend("reference"), torch.no_grad():
             expected = model(torch.arange(9)[None]).logits
         assert ours and (theirs - expected).norm() < 0.06 * expected.norm(), name

@@ -12,6 +12,7 @@ from oracles import same_bits, values_of, wide
 from safetensors.torch import load_file, save_file
 
 import onepass
+from onepass import fusion
 from onepass.nn import QuantLinear
 
 NAMES = ["int4", "nvfp4", "mxfp4", "mxfp8"]
@@ -115,9 +116,9 @@ def test_the_graph_rules_fuse_an_epilogue():
     layer, x = QuantLinear(linear(), "int4"), torch.randn(4, K, device=DEVICE, dtype=torch.bfloat16)
     residual = torch.randn(4, N, device=DEVICE, dtype=torch.bfloat16)
     with torch.no_grad():
-        got = torch.compile(lambda x, r: r + torch.nn.functional.silu(layer(x)), backend="onepass", fullgraph=True)(
-            x, residual
-        )
+        got = torch.compile(
+            lambda x, r: r + torch.nn.functional.silu(layer(x)), backend=fusion.backend, fullgraph=True
+        )(x, residual)
     assert same_bits(got, onepass.scaled_linear(x, layer.weight, layer.bias, activation="silu", residual=residual))
 
 

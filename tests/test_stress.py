@@ -170,6 +170,7 @@ def test_ten_thousand_changing_shapes(family, monkeypatch):
         for _ in range(5000):
             N = rng.choice([256, 512])
             FAMILIES[family](pool[: size(rng, 6000), :N].clone(), weights[N])
+        FAMILIES[family](pool[:64, :256].clone(), weights[256])  # autograd's thread may still hold the last call
         marks.append((len(compiled), torch.cuda.memory_allocated()))
     assert marks[1][0] - marks[0][0] <= 2, compiled[marks[0][0] :]
     assert marks[1][1] <= marks[0][1]

@@ -53,8 +53,12 @@ class Quantized:
         self.per: Per = tuple(per) if is_packed(codes, scale) and isinstance(per, (list, tuple)) else checked_per(per)  # type: ignore[assignment]
         if isinstance(global_scale, Tensor) and isinstance(codes, Tensor) and global_scale.dim() == 0:
             global_scale = global_scale.expand(*codes.shape[:-1], 1).contiguous()
-        given = zip(OPTIONAL, (zero_point, global_scale, order), strict=True)
-        vars(self).update({name: value for name, value in given if value is not None})
+        if zero_point is not None:  # one by one, as PyTorch 2.11 cannot trace an update of `vars(self)`
+            self.zero_point = zero_point
+        if global_scale is not None:
+            self.global_scale = global_scale
+        if order is not None:
+            self.order = order
         checked_group("", self)
         if (
             order is not None

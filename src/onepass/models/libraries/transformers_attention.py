@@ -15,8 +15,20 @@ _CAUSAL = "_onepass_is_causal"
 _NOT_PLAIN = ("position_bias", "softcap", "s_aux", "head_mask", "cache")
 
 
+def _needs_none(options: dict[str, Any]) -> bool:
+    """With no padding and no window. Under a compiler transformers 5.17 makes a mask even then, which bars 8 bits."""
+    if options.get("attention_mask") is not None or options.get("local_size") is not None:
+        return False
+    if options.get("allow_is_bidirectional_skip"):
+        return True
+    square = options.get("q_length") is not None and options["q_length"] == options.get("kv_length")
+    return bool(options.get("allow_is_causal_skip")) and square
+
+
 def _mask(*args: Any, **options: Any) -> Tensor | None:
     """That of "sdpa", so that any code may read it."""
+    if torch.compiler.is_dynamo_compiling() and not args and _needs_none(options):
+        return None
     mask = AttentionMaskInterface()[_PLAIN](*args, **options)
     if mask is None or mask.shape[-2] == 1 or torch.compiler.is_compiling():
         return mask
