@@ -25,6 +25,7 @@ from onepass.bench.case import relative_error
 app = typer.Typer(add_completion=False, help=__doc__)
 _GPU = torch.cuda.is_available()
 _DEVICE = "cuda" if _GPU else "cpu"
+_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _llama(layers: int, vocabulary: int) -> Any:
@@ -179,6 +180,28 @@ def fine_tuning(name: str = "HuggingFaceTB/SmolLM2-135M", steps: int = 100, toke
         print(
             f"{title}: mean loss of each fifth of the steps {', '.join(f'{loss:.4f}' for loss in losses)}", flush=True
         )
+
+
+@app.command()
+@torch.no_grad()
+def cpu_models(rounds: int = 7) -> None:
+    """Three downloaded models on the CPU, in float32 and after `quantize_model(model, torch.int8)`."""
+    library, ids = import_module("transformers"), torch.randint(1000, 9000, (4, 128))
+    library.logging.set_verbosity_error()
+    prompt = {"input_ids": ids[:1, :16], "attention_mask": torch.ones_like(ids[:1, :16])}
+    calls: dict[str, Callable[[Any], object]] = {
+        "google-bert/bert-base-uncased": lambda model: model(ids),
+        "sentence-transformers/all-MiniLM-L6-v2": lambda model: model(ids),
+        _LANGUAGE_MODEL: lambda model: model.generate(**prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False),
+    }
+    for name, call in calls.items():
+        kind = library.AutoModelForCausalLM if name == _LANGUAGE_MODEL else library.AutoModel
+        model = kind.from_pretrained(name, dtype=torch.float32).eval()
+        onepass.quantize_model(converted := copy.deepcopy(model), torch.int8)
+        before, after = _milliseconds(
+            {"float32": partial(call, model), "INT8": partial(call, converted)}, rounds
+        ).values()
+        typer.echo(f"{name}: float32 {before:.1f} ms, INT8 {after:.1f} ms, {before / after:.2f}x")
 
 
 if __name__ == "__main__":
