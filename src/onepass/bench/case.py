@@ -50,6 +50,7 @@ class Case:
     build: Callable[[], Race]
     memory: bool = False  # on a GPU, also measure the peak
     host: bool = False  # time the caller's thread, not the device
+    settled: bool = False  # on a CPU, for a peer with its own threads
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -56,4 +56,4 @@ def cases(quick: bool) -> Iterator[Case]:
         for dtype in torch.int8, torch.float8_e4m3fn:
             for shape in SHAPES[: 1 if quick else None]:
                 work = "QuantLinear" + f", rank-{rank} LoRA" * bool(rank)
-                yield Case(work, label(shape, dtype), partial(race, *shape, dtype, rank))
+                yield Case(work, label(shape, dtype), partial(race, *shape, dtype, rank), settled=True)

@@ -100,6 +100,8 @@ def measure(case: Case, device: torch.device, rounds: int) -> Result:
             result.peak_bytes = {name: _peak_bytes(run) for name, run in candidates.items()}
         if case.host:
             result.microseconds = timing.queueing_microseconds(candidates, rounds)
+        elif case.settled:
+            result.microseconds = timing.settled_microseconds(candidates, rounds)
         else:
             timer = timing.gpu_microseconds if device.type == "cuda" else timing.cpu_microseconds
             result.microseconds = timer(candidates, rounds)

@@ -9,6 +9,7 @@ import torch
 from onepass.bench.case import Timed
 
 _CALLS = 20  # in one CUDA graph, or in one turn on a CPU
+_SPINNING_SECONDS = 0.05
 _GRAPH_MICROSECONDS = 4000  # fewer calls if that many would take longer than this
 
 
@@ -65,6 +66,16 @@ def _in_short_turns(candidates: Mapping[str, Timed], rounds: int, calls: int, mi
 def cpu_microseconds(candidates: Mapping[str, Timed], rounds: int) -> dict[str, float]:
     """Short calls are repeated within a turn, as they are on a GPU."""
     return _in_short_turns(candidates, rounds, _CALLS, _GRAPH_MICROSECONDS)
+
+
+def settled_microseconds(candidates: Mapping[str, Timed], rounds: int) -> dict[str, float]:
+    """For candidates with thread pools of their own: each turn waits for the last one's threads to stop spinning."""
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    for turn in range(rounds):
+        for name in _in_turn(list(candidates), turn):
+            time.sleep(_SPINNING_SECONDS)
+            times[name] += host_microseconds({name: candidates[name]}, 5).values()
+    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
 def queueing_microseconds(candidates: Mapping[str, Timed], rounds: int) -> dict[str, float]:
