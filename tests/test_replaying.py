@@ -60,6 +60,7 @@ def test_a_snapshot_sees_each_change(change):
     snapshot = graphs.Snapshot(model, model.eval)
     model.factor = float("2")  # another object, of the same value
     assert snapshot.matches(model)
+    snapshot = graphs.Snapshot(model, model.eval)  # so that only the change can send it to the whole fingerprint
     CHANGES[change](model)
     assert not snapshot.matches(model)
 
