@@ -153,13 +153,9 @@ def obstacle(request: Request) -> str | None:
 
 
 def _four_dims(tensor: Tensor) -> Tensor:
-    return (
-        tensor
-        if tensor.dim() == 4
-        else tensor.flatten(0, -4)
-        if tensor.dim() > 4
-        else tensor[(None,) * (4 - tensor.dim())]
-    )
+    if tensor.dim() > 4:
+        return tensor.flatten(0, -4)
+    return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]
 
 
 def in_8_bits(request: Request) -> Tensor:

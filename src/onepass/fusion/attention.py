@@ -9,7 +9,8 @@ from onepass.attention.constants import padded_width
 from onepass.attention.ops import quantized_attention
 from onepass.attention.positioned import positioned_attention
 from onepass.fusion import nodes
-from onepass.fusion.nodes import aten, calls, value
+from onepass.fusion.nodes import calls, value
+from onepass.fusion.rotary import is_swap
 from onepass.rotary.segments import rotary
 
 
@@ -19,7 +20,7 @@ def _source(node: Any) -> Node | None:
     while len(node.users) == 1:
         if calls(node, rotary):
             return node if swapped else None
-        if calls(node, aten.permute.default) and node.args[1] == [0, 2, 1, 3]:
+        if is_swap(node):
             swapped = not swapped
         elif nodes.cast_source(node) is None:
             return None

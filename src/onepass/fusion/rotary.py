@@ -54,7 +54,8 @@ class _Adding:
         return self(node.target, *fx.node.map_arg(node.args, self.again)) if calls(node, *_CHEAP) else node
 
 
-def _is_swap(node: Node) -> bool:
+def is_swap(node: Node) -> bool:
+    """Of heads and tokens."""
     return calls(node, aten.permute.default) and node.args[1] == _SWAPPED
 
 
@@ -62,7 +63,7 @@ def _segments(x: Any, swapped: bool) -> list[_Segment] | None:
     """None if Inductor would have to store `x` for the kernel, in a pass that it can now leave out."""
     if nodes.is_stored(x):
         return [_Segment(nodes.narrowest(x), swapped)]
-    if _is_swap(x := nodes.before_casts(x)):
+    if is_swap(x := nodes.before_casts(x)):
         return _segments(x.args[0], not swapped)
     if calls(x, aten.cat.default) and len(x.args) == 2 and x.args[1] % 4 == 1 + swapped:
         parts: list[Any] = [_segments(part, swapped) for part in x.args[0] if value(part).dim() == 4]

@@ -9,7 +9,7 @@ from torch import Tensor
 from onepass.gemm.arguments import GemmArgs, LowRankArgs, allocate, output_shape
 from onepass.gemm.constants import MAX_INT32_K
 from onepass.gemm.packed import packed_linear
-from onepass.gemm.validate import check_epilogue, check_sizes
+from onepass.gemm.validate import check_accumulate, check_epilogue, check_sizes
 from onepass.quant.constants import STRIP_PER, TENSOR, Group, Per
 from onepass.quant.formats import Format, format_or_none, is_packed
 from onepass.quant.ops import recoded
@@ -127,8 +127,7 @@ def validate(
         left = unchecked(a, a_scale, a_per, out_dtype, a_rotation)
     operands = check_operands(left, unchecked(w, w_scale, w_per, out_dtype, w_rotation), grouped)
     check_epilogue(a, w, bias, gate, residual, activation, quantize_to)
-    if accumulate not in ("precise", "fast"):
-        raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
+    check_accumulate(accumulate)
     checks.dtype("out_dtype", out_dtype, _OUT_TYPES)
     if out_dtype == torch.int32:
         extras = dict(bias=bias, activation=activation, gate=gate, residual=residual, quantize_to=quantize_to)

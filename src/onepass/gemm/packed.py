@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onepass.gemm.arguments import PackedArgs, allocate
-from onepass.gemm.validate import check_epilogue, check_groups, check_sizes
+from onepass.gemm.validate import check_accumulate, check_epilogue, check_groups, check_sizes
 from onepass.quant.constants import STRIP_PER, Per
 from onepass.quant.quantized import Quantized, assembled, checked_group, unchecked
 from onepass.runtime import checks
@@ -38,8 +38,7 @@ def _validate(*given: Any) -> PackedArgs:
     if grouped:
         check_groups(args.a, args.w, args.offsets)
     check_epilogue(args.a, args.w, args.bias, args.gate, args.residual, activation, quantize_to)
-    if accumulate not in ("precise", "fast"):
-        raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
+    check_accumulate(accumulate)
     checks.dtype("out_dtype", out_dtype, checks.FLOATS)
     return args
 

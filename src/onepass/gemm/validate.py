@@ -41,6 +41,11 @@ def check_groups(a: Tensor, w: Tensor, offsets: Any) -> None:
     checks.companion("offsets", offsets, (torch.int32, torch.int64), (w.shape[0] + 1,), "a", a)
 
 
+def check_accumulate(accumulate: str) -> None:
+    if accumulate not in ("precise", "fast"):
+        raise ValueError(f'accumulate must be "precise" or "fast", got {accumulate!r}')
+
+
 def _check_gate(gate: Tensor, shape: tuple[int, ...], a: Tensor) -> None:
     checks.tensor("gate", gate)
     checks.same_device("gate", gate, "a", a)

@@ -1,13 +1,13 @@
 """`onepass.compile`: choosing what to compile and what to capture."""
 
-import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from onepass.models import compiled_blocks, generation, replaying
-from onepass.models.names import ancestry, checked_model, dotted
+from onepass.models.names import checked_model, dotted, outermost
 from onepass.models.report import Report
 from onepass.nn import swapping
 from onepass.nn.linear import QuantLinear
@@ -27,28 +27,23 @@ class _LiveReport(Report):
         return "\n".join([super().__repr__(), *lines])
 
 
-def _whole_models(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost models of transformers within it, which wrappers such as sentence-transformers' call; or itself."""
-    library, found = sys.modules.get("transformers"), {}
-    for name, module in model.named_modules() if library is not None else ():
-        if library is not None and isinstance(module, library.PreTrainedModel):
-            if not any(above in found for above in ancestry(name)):
-                found[name] = module
-    return found or {"": model}
-
-
 def _repeated_blocks(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The outermost members of module lists that hold 8-bit layers and have a sibling of their class.
 
     Failing those within it, a lone member with several such layers, which may be called again and again.
     """
-    kinds = [type(child) for child in module.children()] if isinstance(module, (nn.ModuleList, nn.Sequential)) else []
+    is_list = isinstance(module, (nn.ModuleList, nn.Sequential))
+    kinds = Counter(type(child) for child in module.children())
     for name, child in module.named_children():
-        member = bool(kinds) and not isinstance(child, (nn.ModuleList, QuantLinear))
-        layers = sum(isinstance(inner, QuantLinear) for inner in child.modules()) if member else 0
-        within = [] if layers and kinds.count(type(child)) > 1 else list(_repeated_blocks(child, dotted(path, name)))
-        whole = layers > 1 or (layers and kinds.count(type(child)) > 1)
-        yield from [(dotted(path, name), child)] if whole and not within else within
+        child_path = dotted(path, name)
+        is_member = is_list and not isinstance(child, (nn.ModuleList, QuantLinear))
+        layers = sum(isinstance(inner, QuantLinear) for inner in child.modules()) if is_member else 0
+        if layers and kinds[type(child)] > 1:
+            yield child_path, child
+        elif within := list(_repeated_blocks(child, child_path)):
+            yield from within
+        elif layers > 1:
+            yield child_path, child
 
 
 def _is_taken(model: nn.Module) -> bool:
@@ -71,7 +66,7 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
     ):
         if not any(value is each for each in allowed):
             raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {value!r}")
-    generators = generation.generating(model)
+    generators = outermost(model, "GenerationMixin")
     if quantize_head and not any(isinstance(each.get_output_embeddings(), nn.Linear) for each in generators.values()):
         raise ValueError("quantize_head must be False for a model that has no generate with a linear head")
     report = _LiveReport()
@@ -91,7 +86,8 @@ def compile(model: nn.Module, *, dynamic: bool | None = None, quantize_head: boo
             generation.speed_up(generator, quantize_head)
             report.swapped[name] = "on a GPU, generate replays a captured step" + ", with an INT8 head" * quantize_head
     found = report.swapped | report.left
-    for name, whole in _whole_models(model).items():
+    # Wrappers such as sentence-transformers' call the models within them.
+    for name, whole in (outermost(model, "PreTrainedModel") or {"": model}).items():
         if name not in found and not _is_taken(whole):
             report._replays.append(replaying.speed_up(whole))
             report.swapped[name] = "on a GPU, repeated calls that are bound by the host replay a CUDA graph"

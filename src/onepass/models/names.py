@@ -1,5 +1,6 @@
 """A model, and the dotted names of what it holds."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,6 +32,18 @@ def ancestry(name: str) -> list[str]:
     """From the model itself down to `name`."""
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(len(parts) + 1)]
+
+
+def outermost(model: Module, transformers_class: str) -> dict[str, Any]:
+    """By name, the modules of that class of transformers that lie within no other. It does not import the library."""
+    if (library := sys.modules.get("transformers")) is None:
+        return {}
+    kind = getattr(library, transformers_class)
+    found: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, kind) and not any(above in found for above in ancestry(name)):
+            found[name] = module
+    return found
 
 
 def holders(modules: Mapping[str, Module]) -> dict[str, tuple[CodesHolder, str | None]]:

@@ -8,7 +8,7 @@ from onepass.runtime.device import Device
 from onepass.runtime.gpu.tiling import Tiling, elementwise
 from onepass.runtime.layout import cdiv, next_power_of_2
 
-_LONGEST_HELD_ROW = 32768  # 32 values for each of 1024 threads
+LONGEST_HELD_ROW = 32768  # 32 values for each of 1024 threads
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def convert(M: int, N: int, group: Group, gpu: Device) -> Tiling:
 
 def measure_and_encode(N: int, group: Group, gpu: Device) -> Tiling | None:
     """A tile that holds whole groups, so that the input is read once; None if a group is too large for that."""
-    if group.rows == 0 or (group.cols == 0 and N > _LONGEST_HELD_ROW):
+    if group.rows == 0 or (group.cols == 0 and N > LONGEST_HELD_ROW):
         return None
     reason = "each group is read once and held in registers"
     if group.rows > 1:

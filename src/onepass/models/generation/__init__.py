@@ -3,7 +3,6 @@
 Only `decoder.py` and what it imports need transformers.
 """
 
-import sys
 import threading
 import weakref
 from typing import Any
@@ -15,17 +14,6 @@ from onepass.nn import swapping
 
 _decoders: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()  # which copies and pickles leave out
 _making = threading.Lock()
-
-
-def generating(model: nn.Module) -> dict[str, Any]:
-    """The outermost modules that have transformers' `generate`, by name."""
-    library = sys.modules.get("transformers")
-    found: dict[str, Any] = {}
-    for name, module in model.named_modules() if library is not None else ():
-        within = any(name.startswith(outer + "." * bool(outer)) for outer in found)
-        if library is not None and isinstance(module, library.GenerationMixin) and not within:
-            found[name] = module
-    return found
 
 
 def obstacle(model: Any) -> str | None:

@@ -14,14 +14,13 @@ from onepass.quant.formats import E4M3, format_of
 from onepass.quant.gpu_math import encode, encode_scaled, largest_magnitude, rotate, scale_for
 from onepass.quant.packed.arguments import PackArgs, Packed, PackResults, UnpackArgs, least_scale
 from onepass.quant.packed.gpu_math import MIDDLE, Groups, read_values, scale_value
-from onepass.quant.plan import native_decode, native_encode
+from onepass.quant.plan import LONGEST_HELD_ROW, native_decode, native_encode
 from onepass.runtime import device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin, constant, divide
 from onepass.runtime.layout import cdiv, next_power_of_2
 
 _ROWS, _WIDTH = 8, 256  # of a tile, which holds whole groups
-_LONGEST_HELD_ROW = 32768
 
 
 @triton.jit
@@ -181,7 +180,7 @@ def unpack(args: UnpackArgs, out: Tensor) -> None:
 def recode(args: UnpackArgs, results: QuantizeResults) -> None:
     if results.codes.shape[-1] == 0:
         results.scale.fill_(LEAST_SCALE)
-    if results.codes.shape[-1] <= _LONGEST_HELD_ROW:
+    if results.codes.shape[-1] <= LONGEST_HELD_ROW:
         return _unpack(args.packed, results.codes, results.scale, args.rotation)
     _unpack(args.packed, values := results.scale.new_empty(results.codes.shape), None, 1)
     conversions.quantize(QuantizeArgs(values, args.dtype, ROW, args.rotation), results)(values, *results)
