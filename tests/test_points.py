@@ -72,6 +72,16 @@ def test_a_lattice_whose_spacing_is_the_radius(by, dtype, start):
     check_neighbours(by, points, points[:: 17 if by.interpreted else 1], 0.1)
 
 
+@pytest.mark.parametrize("start", [0, -3, 2**39])
+def test_a_ball_that_just_reaches_into_a_cell_at_its_edge_or_corner(by, start):
+    """Each query has one point at the radius, right behind such a border of cells, which a search must not skip."""
+    signs = torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1], dtype=torch.float64)] * 3)[:: 3 if by.interpreted else 1]
+    ways = torch.nn.functional.normalize(signs * (torch.rand(signs.shape) + 0.1), dim=1)
+    corners = (start + 4 * torch.arange(len(signs)))[:, None] + (signs == 0) / 2 + signs * 2.0**-12
+    points = corners * constants.WIDTH_MARGIN
+    assert check_neighbours(by, points, points - ways * (1 - 2.0**-12), 1.0).diagonal().all()
+
+
 def test_cells_beyond_the_range_of_plain_numbering(by):
     points = torch.zeros(60, 3, dtype=torch.float64)
     points[:, 0] = (2.0**40 + torch.arange(-30, 30, dtype=torch.float64) * 0.7) * constants.WIDTH_MARGIN

@@ -18,6 +18,8 @@ _WIDTH_MARGIN, _FAR = tl.constexpr(constants.WIDTH_MARGIN), tl.constexpr(constan
 _FAR_BITS, _FAR_SHIFT = tl.constexpr(constants.FAR_BITS), tl.constexpr(constants.FAR_SHIFT)
 _HASH_Y, _HASH_Z = tl.constexpr(constants.HASH_Y), tl.constexpr(constants.HASH_Z)
 _HASH_CLOUD = tl.constexpr(constants.HASH_CLOUD)
+_CELL = tl.constexpr(1 << constants.FAR_SHIFT)  # a cell's width in fixed point, which no ball's radius reaches
+_ROUNDING = tl.constexpr(4)  # more than two coordinates in fixed point are off by, together
 
 
 @triton.jit
@@ -34,10 +36,24 @@ def cells_per_unit(r2: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _cell(coordinate: tl.tensor, per_unit: tl.tensor) -> tl.tensor:
+def _fixed_point(coordinate: tl.tensor, per_unit: tl.tensor) -> tl.tensor:
+    """The number of a cell, and in the low bits the place inside it."""
     scaled = coordinate.to(tl.float64) * per_unit
-    number = ((tl.abs(scaled) + _FAR).to(tl.int64, bitcast=True) - _FAR_BITS) >> _FAR_SHIFT
+    number = (tl.abs(scaled) + _FAR).to(tl.int64, bitcast=True) - _FAR_BITS
     return tl.where(scaled < 0, ~number, number)
+
+
+@triton.jit
+def _cell(coordinate: tl.tensor, per_unit: tl.tensor) -> tl.tensor:
+    return _fixed_point(coordinate, per_unit) >> _FAR_SHIFT
+
+
+@triton.jit
+def _squared_gap(coordinate: tl.tensor, per_unit: tl.tensor, side: tl.tensor) -> tl.tensor:
+    """To the next cell on `side`, which is -1, 0 or 1. In fixed point, and never too large."""
+    inside = _fixed_point(coordinate, per_unit).to(tl.int32) & (_CELL - 1)
+    gap = tl.maximum(tl.where(side < 0, inside, _CELL - 1 - inside) - _ROUNDING, 0)
+    return tl.where(side == 0, 0, gap * gap)
 
 
 @triton.jit
@@ -53,19 +69,48 @@ def _bucket(along: tl.tensor, across: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _run(
+    starts: tl.tensor,
+    place: Located,
+    per_unit: tl.tensor,
+    run: tl.tensor,
+    P: tl.tensor,
+    bits: tl.tensor,
+    AXES: tl.constexpr,
+) -> tl.tuple:
+    """The start and the length of the three cells along x that are numbered `run`. They may wrap round the table.
+
+    A single query has a lane for each run, and so can afford to leave out the cells that its ball misses: a quarter.
+    """
+    along, across = _hashed(place, per_unit)
+    dy, dz, low, high = run % 3 - 1, run // 3 - (AXES - 2), -1, 2
+    if len(place.x.shape) == 0:
+        reach = _CELL * _CELL - _squared_gap(place.y, per_unit, dy) - _squared_gap(place.z, per_unit, dz)
+        low = -(_squared_gap(place.x, per_unit, -1) <= reach).to(tl.int32)
+        high = (0 <= reach).to(tl.int32) + (_squared_gap(place.x, per_unit, 1) <= reach).to(tl.int32)
+    across += tl.cast(dy, tl.int64) * _HASH_Y + tl.cast(dz, tl.int64) * _HASH_Z
+    first, after = _bucket(along + low, across, bits), _bucket(along + high, across, bits)
+    start = tl.load(starts + first)
+    return start, tl.load(starts + after) - start + tl.where(after < first, P, 0)
+
+
+@triton.jit
 def runs_around(
     starts: tl.tensor, place: Located, per_unit: tl.tensor, P: tl.tensor, bits: tl.tensor, AXES: tl.constexpr
 ) -> tl.tuple:
     """The runs of sorted points around a query, laid end to end: where each ends, its offset, and their total."""
-    along, across = _hashed(place, per_unit)
-    ends, offsets, total = (), (), along * 0
-    for run in tl.static_range(3 ** (AXES - 1)):
-        dy, dz = tl.cast(run % 3 - 1, tl.int64), tl.cast(run // 3 - (AXES - 2), tl.int64)
-        first = _bucket(along - 1, across + dy * _HASH_Y + dz * _HASH_Z, bits)
-        after = (first + 3) & ((1 << bits) - 1)
-        start = tl.load(starts + first)
+    RUNS: tl.constexpr = 3 ** (AXES - 1)
+    ALONE: tl.constexpr = len(place.x.shape) == 0
+    lanes, ends, offsets, total = tl.arange(0, 32), (), (), tl.zeros(place.x.shape, tl.int32)
+    if ALONE:
+        firsts, lengths = _run(starts, place, per_unit, tl.minimum(lanes, RUNS - 1), P, bits, AXES)
+    for run in tl.static_range(RUNS):
+        if ALONE:
+            start, length = tl.sum(tl.where(lanes == run, firsts, 0)), tl.sum(tl.where(lanes == run, lengths, 0))
+        else:
+            start, length = _run(starts, place, per_unit, run, P, bits, AXES)
         offsets += (start - total,)
-        total += tl.load(starts + after) - start + tl.where(after < first, P, 0)  # a run may wrap round the table
+        total += length
         ends += (total,)
     return ends, offsets, total
 

@@ -113,6 +113,7 @@ def pool_search(
     UNROLL: tl.constexpr,
     CHANNELS: tl.constexpr,
     ALIGN: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> None:
     """With no grid, it tests every point of a query's cloud. `query_order` is the records of a grid of the queries.
 
@@ -123,6 +124,7 @@ def pool_search(
     COMPUTE: tl.constexpr = tl.float64 if features.dtype.element_ty == tl.float64 else tl.float32
     ADDS: tl.constexpr = REDUCE == "sum" or REDUCE == "mean"
     NOTHING: tl.constexpr = 0.0 if ADDS else float("inf") if REDUCE == "min" else float("-inf")
+    REPEATS: tl.constexpr = WHOLE and GROUP == 1 and not ADDS  # a tile is filled up with the last hit, and not masked
     STEP: tl.constexpr = LANES * TESTS
     QUEUE: tl.constexpr = STEP + _WAITING
     per_unit = cells_per_unit(squared_radius(grid_r2, stored_r2, points))
@@ -156,11 +158,19 @@ def pool_search(
                 for start in range(0, longest, HITS * UNROLL):
                     mine, chosen, values = queue + (slots // HITS * QUEUE + slots % HITS + start), (), ()
                     for i in tl.static_range(UNROLL):
-                        chosen += (tl.load(mine + i * HITS, start + i * HITS < lengths, NOBODY),)
+                        if REPEATS:
+                            chosen += (tl.load(queue + tl.minimum(start + i * HITS + slots, queued - 1).to(tl.uint32)),)
+                        else:
+                            chosen += (tl.load(mine + i * HITS, start + i * HITS < lengths, NOBODY),)
                     for i in tl.static_range(UNROLL):
-                        at = features + chosen[i].to(tl.int64)[:, None] * aligned(stride, ALIGN) + channels
-                        value = widen(tl.load(at, (chosen[i][:, None] != NOBODY) & (channels < C), NOTHING))
-                        value = _with_position(value, points, chosen[i], chosen[i] != NOBODY, centre, weights)
+                        real = tl.full(slots.shape, True, tl.int1) if REPEATS else chosen[i] != NOBODY
+                        row = chosen[i].to(tl.uint32).to(tl.int64)[:, None]  # unsigned, which widens for nothing
+                        at = (features + channels) + row * aligned(stride, ALIGN)
+                        if REPEATS:
+                            value = widen(tl.load(at))
+                        else:
+                            value = widen(tl.load(at, real[:, None] & (channels < C), NOTHING))
+                        value = _with_position(value, points, chosen[i], real, centre, weights)
                         values += (value * -1.0 if REDUCE == "min" else value,)
                     if ADDS:
                         for i in tl.static_range(UNROLL):
@@ -232,6 +242,7 @@ def _launch(
         UNROLL=chosen.unroll,
         CHANNELS=chosen.channels,
         ALIGN=layout.alignment(C, stride),
+        WHOLE=C > 0 and C % chosen.channels == 0,
         num_warps=chosen.warps,
         num_stages=1,
         maxnreg=128 if weighted else chosen.registers,
