@@ -157,11 +157,77 @@ def _gather_candidates(
     return count, bound, bound_row
 
 
+class _Candidate(NamedTuple):
+    """One for each lane, or the farthest of all."""
+
+    key: tl.tensor
+    row: tl.tensor
+    x: tl.tensor
+    y: tl.tensor
+    z: tl.tensor
+
+
 @triton.jit
-def _after(keys: tl.tensor, point: Point, chosen: tl.tensor, sample: Point, turn: tl.tensor) -> tl.tensor:
+def _either(first: tl.tensor, a: _Candidate, b: _Candidate) -> _Candidate:
+    fields: tuple = ()
+    for i in tl.static_range(len(a)):
+        fields += (tl.where(first, a[i], b[i]),)
+    return _Candidate(*fields)
+
+
+@triton.jit
+def _candidates(
+    points: tl.tensor,
+    scratch: _Scratch,
+    cloud: Sampled,
+    count: tl.tensor,
+    AXES: tl.constexpr,
+    MOST: tl.constexpr,
+    WARP: tl.constexpr,
+) -> tl.tuple:
+    """Each lane's are in the order of their rows, so that its first wins a tie. An empty place has the key -1."""
+    held = ()
+    for first in tl.static_range(0, MOST, WARP):
+        slots = first + tl.arange(0, WARP)
+        row = tl.load(scratch.rows + scratch.stride + slots, slots < count, -1)
+        real = (cloud.first <= row) & (row < cloud.last)
+        key = tl.where(real, tl.maximum(tl.load(scratch.keys + scratch.stride + slots, slots < count), -1), -1)
+        x, y, z = coordinates(points, tl.where(real, row, cloud.first), AXES)
+        x, y, z = tl.where(real, x, 0.0), tl.where(real, y, 0.0), tl.where(real, z, 0.0)
+        last, ordered = _Candidate(key, tl.where(real, row, NOBODY), x, y, z), ()
+        for i in tl.static_range(len(held)):
+            lower = _Candidate(*held[i]).row < last.row
+            ordered, last = ordered + (_either(lower, held[i], last),), _either(lower, last, held[i])
+        held = ordered + (last,)
+    return held
+
+
+@triton.jit
+def _farthest_of_lane(held: tl.tuple) -> _Candidate:
+    if len(held) == 1:
+        return _Candidate(*held[0])
+    else:
+        a, b = _farthest_of_lane(held[: len(held) // 2]), _farthest_of_lane(held[len(held) // 2 :])
+        return _either(a.key >= b.key, a, b)
+
+
+@triton.jit
+def _farthest(held: tl.tuple) -> _Candidate:
+    best = _farthest_of_lane(held)
+    top = tl.max(best.key)
+    row = tl.min(tl.where(best.key == top, best.row, NOBODY))
+    return _Candidate(top, row, *_only(best, best.row == row))
+
+
+@triton.jit
+def _after(held: tl.tuple, sample: _Candidate, turn: tl.tensor) -> tl.tuple:
     """The key of the n-th sample becomes -2 - n."""
-    distances = squared(point.x - sample.x, point.y - sample.y, point.z - sample.z)
-    return tl.minimum(tl.where(chosen, -2 - turn, keys), bits_of(distances))
+    updated = ()
+    for i in tl.static_range(len(held)):
+        key, row, x, y, z = held[i]
+        distance = squared(x - sample.x, y - sample.y, z - sample.z)
+        updated += ((tl.minimum(tl.where(row == sample.row, -2 - turn, key), bits_of(distance)), row, x, y, z),)
+    return updated
 
 
 @triton.jit
@@ -180,31 +246,20 @@ def _sample(
 ) -> tl.tensor:
     """Write up to `wanted` samples from `out` on, and return how many."""
     count, bound, bound_row = _gather_candidates(scratch, chunks, listed, MOST, WARP)
-    slots, stride = tl.arange(0, MOST), scratch.stride
-    rows = tl.load(scratch.rows + stride + slots, slots < count, -1)
-    real = (cloud.first <= rows) & (rows < cloud.last)
-    keys = tl.where(real, tl.maximum(tl.load(scratch.keys + stride + slots, slots < count), -1), -1)
-    x, y, z = coordinates(points, tl.where(real, rows, cloud.first), AXES)
-    point, taken = Point(tl.where(real, x, 0.0), tl.where(real, y, 0.0), tl.where(real, z, 0.0)), count * 0
-    top = tl.max(keys)
-    while (taken < wanted) & (top >= tl.maximum(bound, 0)):
-        chosen, good = keys == top, top > bound
-        sample = _only(point, chosen)
-        if (tl.sum(chosen.to(tl.int32)) != 1) | (top == bound):  # only a tie waits for the winner's row
-            winner = tl.min(tl.where(chosen, rows, NOBODY))
-            good = _reaches(top, winner, bound, bound_row)
-            chosen = rows == tl.where(good, winner, NOBODY)
-            sample = _only(point, chosen)
-        keys, taken = _after(keys, point, chosen, sample, taken), taken + good.to(tl.int32)
-        top = tl.where(good, tl.max(keys), -1)
-    turn, within = (-2 - keys).to(tl.int32), tl.where(real, rows - cloud.first, 0)
-    picked = real & (0 <= turn) & (turn < taken)
-    tl.store(out + turn, within if LOCAL else rows, picked)
-    for axis in tl.static_range(3):
-        tl.store(scratch.points + (3 + axis) * stride + turn, point[axis], picked)
-    tl.store(
-        scratch.keys + _chunk_start(within % chunks, chunks, cloud.last - cloud.first) + within // chunks, -1, picked
-    )
+    held, taken = _candidates(points, scratch, cloud, count, AXES, MOST, WARP), count * 0
+    sample = _farthest(held)
+    while (taken < wanted) & _reaches(sample.key, sample.row, bound, bound_row):
+        held, taken = _after(held, sample, taken), taken + 1
+        sample = _farthest(held)
+    for i in tl.static_range(len(held)):
+        key, row, x, y, z = held[i]
+        turn, within = (-2 - key).to(tl.int32), row - cloud.first
+        picked = (0 <= turn) & (turn < taken) & (row != NOBODY)
+        tl.store(out + turn, within if LOCAL else row, picked)
+        for axis in tl.static_range(3):
+            tl.store(scratch.points + (3 + axis) * scratch.stride + turn, (x, y, z)[axis], picked)
+        at = _chunk_start(within % chunks, chunks, cloud.last - cloud.first) + within // chunks
+        tl.store(scratch.keys + at, -1, picked)
     return taken
 
 
