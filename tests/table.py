@@ -18,6 +18,7 @@ class Op:
     backward: dict | None = None
     sized_by_data: bool = False
     operators: int = 1  # that its forward calls
+    one_call_on: str | None = None  # a backend that goes past those operators when nothing traces them
     composed: bool = False  # it does small sums of its own in PyTorch
 
     def run(self, tensors, call=None):
@@ -178,8 +179,9 @@ OPS = [
         "voxel_downsample",
         lambda points, features: onepass.voxel_downsample(points, 1.0, features),
         lambda on, rows: [on.randn(2, rows, 3), on.randn(2, rows, 5)],
-        {"triton": ("voxel_", "grid_", "list_pool"), "numba": ("sort", "list_pool")},
+        {"triton": ("voxel_pool", "voxel_", "grid_"), "numba": ("sort", "list_pool")},
         operators=3,
+        one_call_on="triton",
         sized_by_data=True,
     ),
     Op(

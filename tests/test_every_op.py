@@ -28,7 +28,8 @@ def assert_same(got, expected):
 
 def test_launches_its_own_kernels(op, on_kernels):
     calls = onepass.explain(op.run, op.sample(on_kernels, 20)).calls
-    assert [call.backend for call in calls] == [on_kernels.backend] * (op.operators + bool(op.backward))
+    forwards = 1 if op.one_call_on == on_kernels.backend else op.operators
+    assert [call.backend for call in calls] == [on_kernels.backend] * (forwards + bool(op.backward))
     for some, kernels in (
         [(calls[:-1], op.forward), (calls[-1:], op.backward)] if op.backward else [(calls, op.forward)]
     ):

@@ -192,6 +192,30 @@ def test_voxels_of_a_larger_cloud_with_and_without_the_sort(on_triton, monkeypat
     assert ("PyTorch's stable sort" in steps) == (kind != "even")
 
 
+@pytest.mark.parametrize(
+    "reduce, C, dtype, form",
+    [
+        ("mean", 64, torch.float32, "packed"),
+        ("sum", 5, torch.bfloat16, "padded"),
+        ("max", 300, torch.float16, "packed"),
+        ("min", 1, torch.float64, "padded"),
+        ("mean", 0, torch.float32, "packed"),
+    ],
+)
+def test_downsampling_gives_the_same_bits_with_and_without_gradients(on_triton, reduce, C, dtype, form):
+    """Without them it takes a kernel of its own. One voxel is longer than a block of short sums."""
+    parts = [torch.randn(count, 3) for count in ((90, 0, 30) if on_triton.interpreted else (9000, 0, 300))]
+    parts[0][10:80], parts[0][3, 1] = torch.rand(70, 3) / 4, torch.nan
+    cloud, options, _ = batch(on_triton, "point", parts, form)
+    features = on_triton.randn(*cloud.shape[:-1], C + 1, dtype=dtype)[..., 1:]
+    features[..., 4, :], features[..., 5, :] = torch.nan, -0.0
+    options |= {"reduce": reduce, "return_counts": True}
+    got = onepass.voxel_downsample(cloud, 0.5, features, **options)
+    expected = onepass.voxel_downsample(cloud, 0.5, features.clone().requires_grad_(), **options)
+    assert all(oracles.same_bits(ours, theirs.detach()) for ours, theirs in zip(got, expected, strict=True))
+    assert "voxel_pool" in str(onepass.explain(onepass.voxel_downsample, cloud, 0.5, features, **options))
+
+
 @pytest.mark.parametrize("kind", ["even", "lattice", "copies", "line"])
 def test_rounds_take_the_samples_of_the_plain_loop(on_triton, monkeypatch, kind):
     P, count = (700, 40) if on_triton.interpreted else (30_000, 3000)

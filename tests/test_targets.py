@@ -58,7 +58,7 @@ def test_every_kernel_compiles(arch):
         "pool_moments", "ball_search", "ball_order", "tree_frames", "tree_keys", "tree_boxes", "nearest_search",
         "farthest_held", "farthest_rounds", "list_pool", "list_gather", "list_scatter", "rotary",
         "attention_splits", "attention_combine", "wide_search", "wide_farthest", "wide_screen", "wide_rank",
-        "voxel_box", "voxel_count", "voxel_place", "voxel_order", "voxel_starts",
+        "voxel_box", "voxel_count", "voxel_place", "voxel_order", "voxel_starts", "voxel_pool",
     }  # fmt: skip
     assert [kernel for kernel in built if kernel["spilled"] > 16] == []  # exact division is a call, with a small frame
     for kernel in built:
@@ -144,7 +144,7 @@ def _empty(*shape, dtype=torch.bfloat16):
 
 def _families():
     from onepass.attention import decode_attention
-    from onepass.points.gpu import balls, voxels
+    from onepass.points.gpu import balls, downsample, voxels
     from onepass.rotary import rotary_into
 
     def both_ways(function, *tensors):
@@ -177,8 +177,13 @@ def _families():
     onepass.knn(learnt := _empty(32, 1024, 64, dtype=torch.float32), None, 20)
     onepass.knn(learnt, None, 20, norm=1)
     onepass.farthest_points(learnt, 2)
-    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):  # it reads counts that no kernel wrote
+    with mock.patch.object(torch.Tensor, "tolist", lambda summary: [0] * len(summary)):  # which no kernel wrote
         voxels.voxel_members(torch.rand(9, 3), None, 0.1, *(torch.zeros(2, dtype=torch.int64) for _ in range(3)))
+    lists = [torch.zeros(2, dtype=torch.int64)] * 3
+    for C, dtype in (0, None), (1, torch.float64), (5, torch.float16), (64, torch.float32), (300, torch.bfloat16):
+        features = dtype and _empty(9, C, dtype=dtype)
+        pool = downsample._pooler(-1, (9, 3), torch.float32, 1, dtype, C, C, "max" if C % 2 else "mean", False)
+        pool(cloud, features, *lists, cloud, features)
     for count in 4096, 24000:
         onepass.farthest_points(cloud[:, :count], 2)
     q, angles = _empty(1, 64, 24, 128), _empty(1, 64, 128, dtype=torch.float32)
@@ -240,6 +245,8 @@ def _packed():
             (4096, "swiglu"),
         ):
             onepass.scaled_linear(_empty(M, 4096), w, activation=activation)
+    for name, N, K in ("int4", 6144, 14336), ("nvfp4", 57344, 4096):  # the tiles of few rows with the most registers
+        onepass.scaled_linear(_empty(16, K), _weight(name, N, K), activation="swiglu")
 
 
 def _low_rank():

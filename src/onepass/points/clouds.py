@@ -17,7 +17,7 @@ from onepass.points.arguments import (
 )
 from onepass.points.constants import FAN, MAX_AXES, MAX_CHANNELS, MAX_POINTS, REDUCTIONS
 from onepass.runtime import backends, checks, layout
-from onepass.runtime.compat.pytorch import is_plain, watched
+from onepass.runtime.compat.pytorch import is_plain, transformed, watched
 
 _Number = TypeVar("_Number", int, float)
 INTEGERS = (torch.int64, torch.int32)
@@ -171,6 +171,11 @@ def bounds_of(name: str, points: Tensor, ragged: Ragged) -> Tensor | None:
 def capturing(device: torch.device) -> bool:
     """Whether work on `device` is going into a CUDA graph, and so does not run until a replay."""
     return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def runs_now(*tensors: Tensor) -> bool:
+    """Whether an operator on these tensors would run at once, with nothing that traces or transforms it."""
+    return not (torch.compiler.is_compiling() or transformed() or watched()) and all(map(is_plain, tensors))
 
 
 def sent(values: Tensor, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from onepass.points import clouds, operators, wide
 from onepass.points.clouds import DENSE, Grid, Ragged, Tree
 from onepass.points.streams import StreamHandoff
 from onepass.runtime import checks, shards
-from onepass.runtime.compat.pytorch import is_plain, transformed, watched, write_count
+from onepass.runtime.compat.pytorch import is_plain, transformed, write_count
 from onepass.runtime.gradients import wants_grad
 
 
@@ -50,9 +50,7 @@ class PointIndex:
 
     def _runs_now(self) -> bool:
         """Whether an operator called now gives real tensors, which may be kept for later calls."""
-        if torch.compiler.is_compiling() or transformed() or watched():
-            return False
-        return is_plain(self._copy) and not clouds.capturing(self._copy.device)
+        return clouds.runs_now(self._copy) and not clouds.capturing(self._copy.device)
 
     def _hand_off(self, *tensors: Tensor | None) -> None:
         if self._copy.is_cuda and not torch.compiler.is_compiling():

@@ -197,3 +197,24 @@ def list_tile(C: int, itemsize: int, k: int = 0) -> tuple[int, int]:
     """Lists and channels that a program of four warps takes: 16 bytes for each thread, or in a gather, 64."""
     channels = min(next_power_of_2(C), 256)
     return min(128, max(1, (8192 if k == 1 else 2048) // itemsize // channels)), channels
+
+
+@dataclass(frozen=True)
+class VoxelTile:
+    """A program pools `rows` voxels' features at a time, `unroll` members at once, or the points of `mean_rows`."""
+
+    rows: int
+    channels: int
+    unroll: int
+    mean_rows: int
+    warps: int
+
+
+def voxel_tile(C: int, itemsize: int) -> VoxelTile:
+    rows, channels = list_tile(C, itemsize) if C else (32, 1)
+    return VoxelTile(rows, channels, 4, max(rows, 32), 4)
+
+
+def voxel_programs(points: int, tile: VoxelTile) -> int:
+    """Enough for voxels of four points. The number is odd, so that each program gets its share of the means."""
+    return cdiv(points, 4 * tile.rows) | 1

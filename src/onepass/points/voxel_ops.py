@@ -1,24 +1,23 @@
 """The public ops that group points by voxel."""
 
+import importlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from onepass.points import clouds, operators
+from onepass.points import clouds, operators, wide
 from onepass.points.clouds import Ragged
 from onepass.points.index import PointIndex, Search, search
-from onepass.runtime import checks
+from onepass.points.voxels import Downsampled, Voxels
+from onepass.runtime import backends, checks
+from onepass.runtime.compat import pytorch
+from onepass.runtime.device import on_device
+from onepass.runtime.gradients import wants_grad
 
 Size = float | Sequence[float] | Tensor
-
-
-class _Voxels(NamedTuple):
-    offsets: Tensor  # where each cloud's voxels start
-    starts: Tensor  # where each voxel's members start
-    members: Tensor  # rows of the whole batch
 
 
 def _checked_size(size: Size, axes: int) -> list[float]:
@@ -33,17 +32,46 @@ def _checked_size(size: Size, axes: int) -> list[float]:
 
 def _scaled(points: Tensor, sides: list[float]) -> Tensor:
     """In float64, which MPS lacks."""
-    wide = (points.cpu() if points.is_mps else points).detach().double()
-    return wide / wide.new_tensor(sides)
+    exact = (points.cpu() if points.is_mps else points).detach().double()
+    return exact / exact.new_tensor(sides)
 
 
-def _grouped(found: Search, sides: list[float]) -> _Voxels:
+def _grouped(found: Search, sides: list[float]) -> Voxels:
     points, bounds = found.points.detach(), found.point_bounds
     if len(sides) == 1:
-        return _Voxels(*operators.voxel_members(points, bounds, *sides))
+        return Voxels(*operators.voxel_members(points, bounds, *sides))
     scaled = _scaled(points, sides)
     voxels = operators.voxel_members(scaled, None if bounds is None else bounds.to(scaled.device), 1.0)
-    return _Voxels(*(each.to(points.device) for each in voxels))
+    return Voxels(*(each.to(points.device) for each in voxels))
+
+
+def _by_operators(found: Search, sides: list[float], features: Tensor | None, reduce: str) -> Downsampled:
+    cloud, voxels = found.points.flatten(0, -2), _grouped(found, sides)
+    lists = voxels.members, voxels.starts, None
+    # The long kernel goes first, and the host queues the rest while it runs.
+    pooled = None if features is None else operators.pooled(features, *lists, reduce)
+    means = operators.pooled(cloud if cloud.is_mps else cloud.double(), *lists, "mean").to(cloud.dtype)
+    return Downsampled(means, pooled, voxels)
+
+
+def _needs_operators(points: Tensor, features: Tensor | None) -> bool:
+    """Tracers and autograd must see them, and only GPUs have another way."""
+    tensors = [points] if features is None else [points, features]
+    if not clouds.runs_now(*tensors) or pytorch.FAST is None or wants_grad(*tensors):
+        return True
+    return wide.is_wide(points) or not points.numel() or backends.with_kernels(points.device) != "triton"
+
+
+def _in_one_call(found: Search, sides: list[float], features: Tensor | None, reduce: str) -> Downsampled:
+    points = found.points
+    for name, tensor in ("points", points), ("bounds", found.point_bounds), ("features", features):
+        if tensor is not None:
+            checks.storage(name, tensor)
+    operators.voxel_members.binder(points.device)  # for `explain`
+    placed, side = (points, sides[0]) if len(sides) == 1 else (_scaled(points, sides), 1.0)
+    downsample = importlib.import_module("onepass.points.gpu.downsample").downsample
+    with on_device(points.get_device()):
+        return downsample(placed, found.point_bounds, side, points.flatten(0, -2), features, reduce)
 
 
 def voxelize(
@@ -79,12 +107,11 @@ def voxel_downsample(
     order of x, then y, then z. The size of the result depends on the data, so this waits for the device.
     """
     found = search(points, None, Ragged(point_lengths, point_offsets))
-    sides, cloud = _checked_size(size, found.points.shape[-1]), found.points.flatten(0, -2)
+    sides = _checked_size(size, found.points.shape[-1])
     clouds.check_reduction(reduce)
     if features is not None:
         clouds.check_features(features, found.points)
-    offsets, starts, members = _grouped(found, sides)
-    # The long kernel goes first, and the host queues the rest while it runs.
-    pooled = None if features is None else operators.pooled(features.flatten(0, -2), members, starts, None, reduce)
-    means = operators.pooled(cloud if cloud.is_mps else cloud.double(), members, starts, None, "mean").to(cloud.dtype)
+        features = features.flatten(0, -2)
+    run = _by_operators if _needs_operators(found.points, features) else _in_one_call
+    means, pooled, (offsets, starts, _) = run(found, sides, features, reduce)
     return (means, pooled, offsets, starts.diff()) if return_counts else (means, pooled, offsets)

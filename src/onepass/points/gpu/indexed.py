@@ -63,13 +63,13 @@ def list_pool(
     channels, C = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :], aligned(C, ALIGN)
     nothing = tl.full((ROWS, CHANNELS), 0.0 if ADDS else float("inf"), COMPUTE) * -1.0  # -0 keeps a zero's sign
     best, owner, found = nothing * 1.0, tl.full((ROWS, CHANNELS), NOBODY, tl.int32), tl.zeros((ROWS,), tl.int32)
-    invalid = found < 0
+    invalid, first = found < 0, q // Q * P
     for block in range(0, longest, 64):
         part = nothing * 1.0  # short sums first, which keeps a long list's accurate
         for turn in range(block, tl.minimum(block + 64, longest), UNROLL):
             for i in tl.static_range(UNROLL):
                 index = tl.load(indices + start + turn + i, turn + i < length, -1)
-                real, row = (0 <= index) & (index < P), q // Q * P + index.to(tl.int32)
+                real, row = (0 <= index) & (index < P), first + index.to(tl.int32)
                 found, invalid = found + (index != -1).to(tl.int32), invalid | (~real & (index != -1))
                 at = features + row.to(tl.int64)[:, None] * aligned(stride, ALIGN) + channels
                 value = widen(tl.load(at, real[:, None] & (channels < C)))

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from onepass.points import clouds, plan, voxels, wide
+from onepass.points import clouds, plan, wide
 from onepass.points.clouds import Sizes
 from onepass.points.gpu.batches import Point, located
 from onepass.points.gpu.grid import grid_block_totals, grid_running_sum, sum_before
+from onepass.points.voxels import Voxels, by_sorting
 from onepass.runtime import control, layout
 from onepass.runtime.gpu.launch import Launch, prepared
 from onepass.runtime.gpu.math import begin
@@ -191,6 +192,17 @@ def voxel_starts(
         tl.store(offsets + tl.arange(0, 2), tl.arange(0, 2) * count)
 
 
+class _Allocators(NamedTuple):
+    table: Callable[[], Tensor]
+    totals: Callable[[], Tensor]
+    ranks: Callable[[], Tensor]
+    boxes: Callable[[], Tensor]
+    summary: Callable[[], Tensor]
+    per_point: Callable[[], Tensor]
+    starts: Callable[[], Tensor]
+    offsets: Callable[[], Tensor]
+
+
 class _Steps(NamedTuple):
     """Bound launches: the host takes about as long over them as the GPU does."""
 
@@ -202,22 +214,26 @@ class _Steps(NamedTuple):
     order: Callable[..., object]
     head_totals: Callable[..., object]
     starts: Callable[..., object]
-    buckets: int
-    padded: int  # rows
+    new: _Allocators
 
 
 @prepared
-def _steps(index: int, size: Sizes, axes: int, side: float, dtype: torch.dtype, ragged: bool, bound: bool) -> _Steps:
+def _steps(
+    where: torch.device, size: Sizes, axes: int, side: float, dtype: torch.dtype, ragged: bool, bound: bool
+) -> _Steps:
     scan, buckets = plan.SCAN_BLOCK, max(plan.SCAN_BLOCK, 1 << plan.table_bits(size.rows))
     blocks, spans, each = buckets // scan, layout.cdiv(size.rows, scan), layout.cdiv(size.rows, _BLOCK)
     kind: dict[str, Any] = {"AXES": axes, "PACKED": size.width == 0, "num_warps": 8}
     scanning: dict[str, Any] = {"BLOCK": scan, "num_warps": 8}
-    short, long = torch.int32, torch.int64
+    index, short, long = -1 if where.index is None else where.index, torch.int32, torch.int64
     cloud = dtype, long if ragged else None, short, dtype
 
     def step(kernel: Any, programs: int, like: tuple[Any, ...], *scalars: Any, **constants: Any) -> Any:
         launch = Launch(kernel, index, (programs,), f"a counting sort into {buckets} buckets", *scalars, **constants)
         return launch.bind(*like) if bound else launch
+
+    def new(length: int, dtype: torch.dtype) -> Callable[[], Tensor]:
+        return layout.workspace((length,), dtype, where)
 
     return _Steps(
         step(voxel_box, _PARTS, cloud, *size, buckets, **kind, BLOCK=4 * _BLOCK),
@@ -236,35 +252,47 @@ def _steps(index: int, size: Sizes, axes: int, side: float, dtype: torch.dtype, 
         step(voxel_order, spans * scan // 128, (short, long, long, long, short), buckets, BLOCK=128),
         step(grid_block_totals, spans, (short, short), **scanning),
         step(voxel_starts, spans, (short, long, short, short, long, long), buckets, **scanning),
-        buckets,
-        spans * scan,
+        _Allocators(
+            table=new(buckets, short),
+            totals=new(blocks, short),
+            ranks=new(spans * scan, short),
+            boxes=new(6 * _PARTS, dtype),
+            summary=new(_SUMMARY, long),
+            per_point=new(size.rows, long),
+            starts=new(size.rows + 1, long),
+            offsets=new(size.clouds + 1, long),
+        ),
     )
 
 
-def voxel_members(
-    points: Tensor, bounds: Tensor | None, side: float, offsets: Tensor, starts: Tensor, members: Tensor
-) -> None:
+def group(points: Tensor, bounds: Tensor | None, side: float) -> Voxels:
     cloud, bounds, size = clouds.batch(points, bounds)
     if wide.is_wide(points) or 0 in (size.rows, size.clouds):
-        return voxels.voxel_members(points, bounds, side, offsets, starts, members)
-    kind = points.shape[-1], side, points.dtype, bounds is not None, control.current.get() is None
-    run = _steps(points.get_device(), size, *kind)
-    table, boxes = cloud.new_empty(run.buckets, dtype=torch.int32), cloud.new_empty(6 * _PARTS)
-    run.box(cloud, bounds, table, boxes)
-    summary, keys, ranks = offsets.new_empty(_SUMMARY), offsets.new_empty(size.rows), table.new_empty(run.padded)
-    run.count(cloud, bounds, table, boxes, summary, keys, ranks)
-    totals = table.new_empty(run.buckets // plan.SCAN_BLOCK)
-    run.table_totals(table, totals)
+        return by_sorting(points, bounds, side)
+    run = _steps(
+        points.device, size, points.shape[-1], side, points.dtype, bounds is not None, control.current.get() is None
+    )
+    new = run.new
+    run.box(cloud, bounds, table := new.table(), boxes := new.boxes())
+    run.count(cloud, bounds, table, boxes, summary := new.summary(), keys := new.per_point(), ranks := new.ranks())
+    run.table_totals(table, totals := new.totals())
     run.running_sum(table, totals)
-    run.place(table, summary, keys, ranks, placed := offsets.new_empty(size.rows))
-    run.order(table, summary, placed, members.resize_(size.rows), heads := ranks)
+    run.place(table, summary, keys, ranks, placed := new.per_point())
+    run.order(table, summary, placed, members := new.per_point(), heads := ranks)
     run.head_totals(heads, totals)
-    run.starts(table, summary, heads, totals, starts.resize_(size.rows + 1), offsets)
+    run.starts(table, summary, heads, totals, starts := new.starts(), offsets := new.offsets())
     count, found, refused, _, cloud_keys, *_ = summary.tolist()
     if refused:
-        return voxels.voxel_members(points, bounds, side, offsets, starts, members)
+        return by_sorting(points, bounds, side)
     starts.resize_(count + 1)
-    members.resize_(found)
+    if found < size.rows:
+        members.resize_(found)
     if size.clouds > 1:
         firsts = torch.arange(size.clouds + 1, device=keys.device) * cloud_keys
         torch.searchsorted(keys[members[starts[:-1]]], firsts, out=offsets)
+    return Voxels(offsets, starts, members)
+
+
+def voxel_members(points: Tensor, bounds: Tensor | None, side: float, *results: Tensor) -> None:
+    for result, value in zip(results, group(points, bounds, side), strict=True):
+        result.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
