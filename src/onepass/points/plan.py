@@ -63,7 +63,7 @@ def programs(queries: int, gpu: Device, waves: int = 64) -> int:
     return min(queries, 32 * waves * gpu.units)
 
 
-def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search:
+def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device, weighted: bool = False) -> Search:
     queries, channels, grid = B * Q, min(next_power_of_2(C), 128), uses_grid(B, P, Q)
     few = queries < 8 * gpu.units  # then each query gets four warps, to shorten its chain of waits
     # Where queries outnumber points, as in a backward, balls are small, and several share the cost of a look-up.
@@ -72,7 +72,8 @@ def search(B: int, P: int, Q: int, C: int, itemsize: int, gpu: Device) -> Search
     hits = max(1, min(threads, threads * 16 // itemsize // channels))
     unroll = max(1, min(8 if channels < 128 else 4, 32 // hits, 128 * threads // itemsize // (hits * channels)))
     ordered = grid and P * C * itemsize > CACHED_FEATURES and 16 * Q > P
-    registers = 128 if itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
+    registers = 128 if weighted or itemsize != 4 or group * channels > 256 else 64 if group == 1 else 80
+    registers += 0 if gpu.sm == 90 else registers // 8  # other chips would spill under Hopper's limits
     return Search(
         grid,
         ordered,

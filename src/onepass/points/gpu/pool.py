@@ -216,7 +216,7 @@ def _launch(
     reduce: str,
     weighted: bool,
 ) -> tuple[plan.Search, Launch]:
-    chosen = plan.search(searched.parts, searched.each, centres.each, C, itemsize, device.facts(index))
+    chosen = plan.search(searched.parts, searched.each, centres.each, C, itemsize, device.facts(index), weighted)
     strips = max(1, layout.cdiv(C, chosen.channels))
     return chosen, Launch(
         pool_search,
@@ -245,7 +245,7 @@ def _launch(
         WHOLE=C > 0 and C % chosen.channels == 0,
         num_warps=chosen.warps,
         num_stages=1,
-        maxnreg=128 if weighted else chosen.registers,
+        maxnreg=chosen.registers,
     )
 
 

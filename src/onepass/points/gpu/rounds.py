@@ -169,10 +169,8 @@ class _Candidate(NamedTuple):
 
 @triton.jit
 def _either(first: tl.tensor, a: _Candidate, b: _Candidate) -> _Candidate:
-    fields: tuple = ()
-    for i in tl.static_range(len(a)):
-        fields += (tl.where(first, a[i], b[i]),)
-    return _Candidate(*fields)
+    x, y, z = tl.where(first, a.x, b.x), tl.where(first, a.y, b.y), tl.where(first, a.z, b.z)
+    return _Candidate(tl.where(first, a.key, b.key), tl.where(first, a.row, b.row), x, y, z)
 
 
 @triton.jit
@@ -196,8 +194,9 @@ def _candidates(
         x, y, z = tl.where(real, x, 0.0), tl.where(real, y, 0.0), tl.where(real, z, 0.0)
         last, ordered = _Candidate(key, tl.where(real, row, NOBODY), x, y, z), ()
         for i in tl.static_range(len(held)):
-            lower = _Candidate(*held[i]).row < last.row
-            ordered, last = ordered + (_either(lower, held[i], last),), _either(lower, last, held[i])
+            other = _Candidate(*held[i])
+            lower = other.row < last.row
+            ordered, last = ordered + (_either(lower, other, last),), _either(lower, last, other)
         held = ordered + (last,)
     return held
 
