@@ -21,7 +21,9 @@ class Method:
     def module(self) -> Module:
         module = self._owner()
         if module is None:
-            raise ReferenceError("the module of this forward is gone: keep it, and copy it with copy.deepcopy")
+            raise ReferenceError(
+                "the module of this forward or generate is gone: keep the module too, and copy it with copy.deepcopy"
+            )
         return module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
