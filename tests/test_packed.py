@@ -139,7 +139,7 @@ def test_groups(on, kind, sizes):
     check(a, w, on.randn(3, 48), on([0, *itertools.accumulate(sizes)]), activation="swiglu")
 
 
-@pytest.mark.parametrize("M", [1, 32])
+@pytest.mark.parametrize("M", [1, 16, 32])
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_every_code_multiplies_as_its_value(on, dtype, M):
     codes = on(torch.arange(256).repeat(32, 1).T.contiguous(), torch.uint8)
@@ -257,6 +257,26 @@ def test_every_configuration(on_triton, kind, activation):
         with launcher.forcing(plan):
             offsets = on_triton([0, *itertools.accumulate(sizes)])
             check(on_triton.randn(318, K, dtype=dtype), stack, on_triton.randn(4, rows), offsets, activation=activation)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "rows", "K", "dtype", "activation"),
+    [
+        ("int4", 28690, 1056, BF16, "swiglu"),
+        ("int4, 64, symmetric", 6151, 2112, FP16, None),
+        ("nvfp4", 14339, 544, FP16, None),
+        ("mxfp4", 4110, 8224, BF16, "swiglu"),
+        ("int4, 32", 18, 32, FP16, "swiglu"),
+        ("int4", 15, 128, BF16, None),
+    ],
+)
+def test_few_rows_in_tiles_of_any_height(on_triton, kind, rows, K, dtype, activation):
+    w, bias = weight(on_triton, kind, rows, K, dtype=dtype), on_triton.randn(rows)
+    for M in 1, 7, 16:
+        a = on_triton.randn(M, K, dtype=dtype)
+        check(a, w, bias, activation=activation, residual=on_triton.randn(M, rows // (2 if activation else 1)))
+        assert ("gemm_few_rows" in str(onepass.explain(scaled_linear, a, w))) == (rows >= 16)
 
 
 def test_the_matrix_vector_kernel_of_amd(on_triton):

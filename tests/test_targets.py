@@ -226,6 +226,9 @@ def _experts():
             layer(_empty(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64), _empty(tokens, 8))
         group = (1, 0) if "per" not in options else options["per"]
         input_gradient(_empty(4096, 2048), down.codes, down.scale, None, None, offsets, group, down.rotation or 1)
+    layer = onepass.nn.QuantExperts.from_quantized(_weight("int4", 128, 1536, 2048), _weight("int4", 128, 2048, 768))
+    for tokens in 1, 16:
+        layer(_empty(tokens, 2048), torch.zeros(tokens, 8, dtype=torch.int64), _empty(tokens, 8))
 
 
 def _packed():

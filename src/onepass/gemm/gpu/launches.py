@@ -141,7 +141,7 @@ class Family:
             self._fixed,
         )
         if isinstance(tile, FewRowsTile):
-            function = importlib.import_module("onepass.gemm.gpu.few_rows").gemm_few_rows
+            function = importlib.import_module("onepass.gemm.gpu.few_rows.kernel").gemm_few_rows
         else:
             function = gemm_matvec if tile.matvec else gemm_portable
         return Kernel(
@@ -154,7 +154,7 @@ class Family:
             EVEN_K=geometry.K % tile.block_k == 0,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **({"maxnreg": tile.registers} if isinstance(tile, FewRowsTile) else {}),
+            **({"maxnreg": 255} if isinstance(tile, FewRowsTile) else {}),  # its tiles were tuned with all of them
         )
 
     def _hopper(self, tile: HopperTile) -> Kernel:

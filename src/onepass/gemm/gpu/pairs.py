@@ -87,27 +87,55 @@ def factors_of(
 
 
 @gluon.constexpr_function
-def _program(integer: bool, bfloat: bool, two_terms: bool) -> str:
-    fma = f"fma.rn.{'bf16x2' if bfloat else 'f16x2'}"
-    if integer:  # (128 + code) - (128 + zero), or the same with 1024
-        base, one = ("0x43004300", "0x3F803F80") if bfloat else ("0x64006400", "0x3C003C00")
-        steps = f"lop3.b32 t, $2, 0x000F000F, {base}, 0xEA; mov.b32 u, {one}; {fma} t, t, u, $3;"
-    elif bfloat:  # the sign and the other three bits go to their places, and the product corrects the exponent's bias
-        steps = "and.b32 t, $2, 0x000F000F; mul.lo.u32 t, t, 0x1040; and.b32 t, t, 0x81C081C0; mov.b32 u, 0x7E807E80;"
+def _codes(integer: bool, bfloat: bool, high: bool) -> str:
+    """Leaves the values of two codes in `t`. For the high halves of INT4's bytes in bfloat16, a quarter of them."""
+    fma, mask = f"fma.rn.{'bf16x2' if bfloat else 'f16x2'} t, t, u", "0x00F000F0" if high else "0x000F000F"
+    if integer and bfloat and high:  # as a subnormal number, since the mantissa has only seven bits
+        return f"and.b32 t, $2, {mask}; mov.b32 u, 0x7F007F00; {fma}, $3;"
+    if integer:  # (128 + code) - (128 + zero), or the same with 1024, or with 64
+        base, unit = ("0x43004300", "0x3F803F80") if bfloat else ("0x64006400", "0x2C002C00" if high else "0x3C003C00")
+        return f"lop3.b32 t, $2, {mask}, {base}, 0xEA; mov.b32 u, {unit}; {fma}, $3;"
+    # The sign and the other three bits go to their places, and the product corrects the exponent's bias.
+    if bfloat:
+        placed = f"mul.lo.u32 t, t, {0x1040 >> 4 * high}; and.b32 t, t, 0x81C081C0; mov.b32 u, 0x7E807E80;"
     else:
-        steps = "and.b32 t, $2, 0x000F000F; shl.b32 u, t, 9; shl.b32 t, t, 12; lop3.b32 t, t, u, 0x8E008E00, 0xA8;"
-        steps += " mov.b32 u, 0x74007400;"
-    steps += f" {fma} t, t, u, z;" * (not integer) + f" {fma} z, t, $5, z;" * two_terms + f" {fma} t, t, $4, z;"
+        placed = f"shl.b32 u, t, {9 - 4 * high}; shl.b32 t, t, {12 - 4 * high}; lop3.b32 t, t, u, 0x8E008E00, 0xA8;"
+        placed += " mov.b32 u, 0x74007400;"
+    return f"and.b32 t, $2, {mask}; {placed} {fma}, z;"
+
+
+@gluon.constexpr_function
+def _program(codes: str, bfloat: bool, two_terms: bool) -> str:
+    fma = f"fma.rn.{'bf16x2' if bfloat else 'f16x2'}"
+    steps = codes + f" {fma} z, t, $5, z;" * two_terms + f" {fma} t, t, $4, z;"
     return f"{{ .reg .b32 t, u, z; mov.b32 z, 0x80008000; {steps} mov.b32 {{$0, $1}}, t; }}"
 
 
 @gluon.jit
+def _fma(pair: gl.tensor, FACTOR: gl.constexpr, TERM: gl.constexpr, BFLOAT: gl.constexpr) -> gl.tensor:
+    text: gl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if BFLOAT else "fma.rn.f16x2 $0, $1, $2, $3;"
+    factor, term = gl.full_like(pair, FACTOR, dtype=gl.float32), gl.full_like(pair, TERM, dtype=gl.float32)
+    operands = [pair, _twice(factor, BFLOAT), _twice(term, BFLOAT)]
+    return gl.inline_asm_elementwise(text, "=r,r,r,r", operands, gl.int32, True, 1)
+
+
+@gluon.jit
 def decode_pair(
-    nibbles: gl.tensor, factors: Factors, groups: Groups, DTYPE: gl.constexpr, PROBLEM: gl.constexpr
+    nibbles: gl.tensor,
+    factors: Factors,
+    groups: Groups,
+    DTYPE: gl.constexpr,
+    PROBLEM: gl.constexpr,
+    HIGH: gl.constexpr = False,
 ) -> gl.tuple:
-    """The values of the lowest four bits of each half of `nibbles`."""
+    """The values of the lowest four bits of each half of `nibbles`, or with HIGH of the next four."""
+    BFLOAT: gl.constexpr = DTYPE == gl.bfloat16
     TWO_TERMS: gl.constexpr = PROBLEM.w.integer and groups.scale.dtype.element_ty != DTYPE
-    text: gl.constexpr = _program(PROBLEM.w.integer, DTYPE == gl.bfloat16, TWO_TERMS)
+    text: gl.constexpr = _program(_codes(PROBLEM.w.integer, BFLOAT, HIGH), BFLOAT, TWO_TERMS)
     offset, scale, rest = factors
+    if HIGH and PROBLEM.w.integer and BFLOAT:  # -zero / 4, and four times the scale
+        offset, scale, rest = _fma(offset, 0.25, 32.0, True), _fma(scale, 4.0, 0.0, True), _fma(rest, 4.0, 0.0, True)
+    elif HIGH and PROBLEM.w.integer:  # -(64 + zero)
+        offset = _fma(offset, 1.0, 960.0, False)
     operands = [nibbles, offset if PROBLEM.w.integer else scale, scale, rest if TWO_TERMS else scale]
     return gl.inline_asm_elementwise(text, "=h,=h,r,r,r,r", operands, results(DTYPE, 2), True, 1)

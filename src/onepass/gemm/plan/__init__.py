@@ -23,7 +23,7 @@ class Planner:
     def __init__(self, problem: Problem, N: int, K: int, gpu: Device, gluon: bool = True) -> None:
         self._problem, self._N, self._K, self._gpu = problem, N, K, gpu
         self._on_hopper = hopper.serves(problem, K, gpu, gluon)
-        self._has_few_rows = few_rows.serves(problem, K, gpu, gluon)
+        self._has_few_rows = few_rows.serves(problem, N, K, gpu, gluon)
         self._models: dict[int, list[hopper_time.Model]] = {}
         self._remembered = lru_cache(maxsize=1024)(self._best)
 
@@ -48,7 +48,7 @@ class Planner:
 
     def _best(self, M: int) -> Plan:
         if self._has_few_rows and M <= few_rows.MOST_ROWS:
-            return few_rows.choose(self._problem, M, self._N * self._problem.halves, self._K, self._gpu)
+            return few_rows.choose(self._problem, M, self._N, self._K, self._gpu)
         best, least = None, float("inf")
         for model in self._hopper_models(M):
             if M <= model.most_rows and (time := model.microseconds(M, least)) < least:

@@ -41,7 +41,7 @@ class GroupedPlanner:
     def __init__(self, problem: Problem, N: int, K: int, groups: int, gpu: Device, gluon: bool = True) -> None:
         self._problem, self._N, self._K, self._groups, self._gpu = problem, N, K, groups, gpu
         self._shapes: list[Shape] = []  # of the Hopper kernel
-        self._has_few_rows = few_rows.serves(problem, K, gpu, gluon)
+        self._has_few_rows = few_rows.serves(problem, N, K, gpu, gluon)
         if hopper.serves(problem, K, gpu, gluon):
             if problem.a is not None:
                 self._shapes = hopper.unswapped_shapes(problem, N)
@@ -56,8 +56,7 @@ class GroupedPlanner:
     def choose(self, M: int) -> Plan:
         problem, mean = self._problem, cdiv(M, self._groups)
         if self._has_few_rows and 2 * mean <= few_rows.MOST_ROWS:
-            w_rows = min(M, self._groups) * self._N * problem.halves
-            return few_rows.choose(problem, 2 * mean, w_rows, self._K, self._gpu, grouped=True)
+            return few_rows.choose(problem, 2 * mean, self._N, self._K, self._gpu, max(min(M, self._groups), 1))
         if not self._shapes:
             shape, reason = portable.rule(2 * mean, self._N * self._groups, self._K, self._gpu)
             return Plan(portable_tile(shape, problem, self._N, self._K, self._gpu), 1, reason)

@@ -8,7 +8,10 @@ tell the scheduler their `x_size`, `y_size`, `parts`, `spans`, `split_k`, `shift
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onepass.runtime.layout import next_power_of_2
+
 WARPGROUP_ROWS = 64  # of X, in one wgmma instruction
+STRIP = 16  # rows of weights, in one mma.sync instruction
 ROW_TILE_ENTRY = 4  # integers for each tile in a grouped GEMM's list, and for their number before them
 
 
@@ -51,15 +54,26 @@ class FewRowsTile:
     """For the kernel of that name: `rows` x `cols` of the result. Each warp takes `unroll` times 128 of K in a step."""
 
     rows: int
-    cols: int
+    strips: int  # of weights
+    halves: int  # 2 if half of their rows are gates
+    K: int  # as a constant, it makes the distances between rows parts of the instructions
     warps: int
     unroll: int
-    registers: int  # for each thread, which decides how many programs a multiprocessor holds
+    depth: int  # strips that are held in registers
     native_decode: bool
-    grouped: bool = False
+    grouped: bool
 
     parts = spans = stages = 1
-    partial = split_k = shifts_x = shifts_y = a_is_y = False
+    partial = split_k = shifts_x = a_is_y = False
+    shifts_y = True
+
+    @property
+    def cols(self) -> int:
+        return STRIP * self.strips // self.halves
+
+    @property
+    def padded_cols(self) -> int:
+        return next_power_of_2(self.cols)
 
     @property
     def block_k(self) -> int:
