@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import onepass
 from onepass.bench.case import Race, Timed, relative_error
@@ -38,28 +38,35 @@ def converted_by_layers(make: Callable[[], Any], dtype: torch.dtype | str | None
     return model.eval()
 
 
-def _finished(call: Callable[[], Any]) -> Timed:
+def finished(call: Callable[[], Any], device: torch.device) -> Timed:
+    """`call` without gradients, and then a wait for the device."""
+
     @torch.no_grad()
     def run() -> Any:
         result = call()
-        torch.cuda.synchronize()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
         return result
 
     return run
 
 
+def generating(model: Any, ids: Tensor, tokens: int = NEW_TOKENS) -> Timed:
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "do_sample": False}
+    return finished(lambda: model.generate(ids, **options), ids.device)
+
+
+@torch.no_grad()
+def step_error(model: Any, ids: Tensor) -> float:
+    """Of the logits of a captured step, against the same model on the whole sequence. Its routes may differ."""
+    output = model.generate(ids, max_new_tokens=4, do_sample=False, return_dict_in_generate=True, output_logits=True)
+    return relative_error([output.logits[-1]], [model(output.sequences[:, :-1]).logits[:, -1].double()])
+
+
 def generate_race(make: Callable[[], Any], dtype: torch.dtype | str, device: torch.device) -> Race:
     onepass.compile(model := converted_by_layers(make, dtype, device))
     ids = torch.randint(256, (1, 128), device=device)
-    generate = partial(model.generate, ids, attention_mask=torch.ones_like(ids), do_sample=False)
-
-    @torch.no_grad()
-    def error() -> float:
-        """Of the logits of a captured step, against the same model on the whole sequence. Its routes may differ."""
-        output = generate(max_new_tokens=4, return_dict_in_generate=True, output_logits=True)
-        return relative_error([output.logits[-1]], [model(output.sequences[:, :-1]).logits[:, -1].double()])
-
-    return Race(_finished(partial(generate, max_new_tokens=NEW_TOKENS)), error, _UNRELATED / 3)
+    return Race(generating(model, ids), partial(step_error, model, ids), _UNRELATED / 3)
 
 
 def prompt_race(make: Callable[[], Any], dtype: torch.dtype, tokens: int, device: torch.device) -> Race:
@@ -67,7 +74,7 @@ def prompt_race(make: Callable[[], Any], dtype: torch.dtype, tokens: int, device
     floats, ids = converted_by_layers(make, None, device), torch.randint(4096, (1, tokens), device=device)
     onepass.quantize_model(model := copy.deepcopy(floats), dtype)
     onepass.compile(model)
-    ours, theirs = (_finished(partial(each.model, ids)) for each in (model, floats))
+    ours, theirs = (finished(partial(each.model, ids), device) for each in (model, floats))
     return Race(
         ours, lambda: relative_error([ours()[0]], [theirs()[0].double()]), _UNRELATED / 6, {"bf16": lambda: theirs}
     )

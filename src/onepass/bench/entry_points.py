@@ -10,15 +10,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import onepass
-from onepass.bench import architectures
+from onepass.bench import architectures, built
 from onepass.bench.architectures import ARCHITECTURES, Built
 from onepass.bench.case import Case, Race, Timed, relative_error
 from onepass.bench.models import TOLERANCES, by_blocks, with_torchao
-
-_NEW_TOKENS = 256
 
 
 def _ours(model: nn.Module, **options: Any) -> nn.Module:
@@ -27,29 +25,19 @@ def _ours(model: nn.Module, **options: Any) -> nn.Module:
     return twin
 
 
-def _waiting(call: Callable[[Any], Tensor], model: Any) -> Timed | None:
-    """Until the device has finished."""
-
-    @torch.no_grad()
-    def run() -> Tensor:
-        result = call(model)
-        if result.is_cuda:
-            torch.cuda.synchronize()
-        return result
-
-    return None if model is None else run
-
-
 def forward_race(build: Callable[[bool], Built], device: torch.device) -> Race:
     with device:
         model, call, blocks = build(device.type == "cuda")
     model.to(device)
-    timed = partial(_waiting, call)
-    ours: Any = timed(_ours(model))
+
+    def timed(twin: Any) -> Timed:
+        return built.finished(partial(call, twin), device)
+
+    ours = timed(_ours(model))
 
     def torchao() -> Timed | None:
         twin = with_torchao(model, device)
-        return timed(None if twin is None else by_blocks(twin, blocks))
+        return None if twin is None else timed(by_blocks(twin, blocks))
 
     @torch.no_grad()
     def error() -> float:
@@ -74,29 +62,16 @@ def generate_race(device: torch.device) -> Race:
     with device:
         model, ids = architectures.llama("LlamaForCausalLM", full, 32, 128256), torch.randint(256, (1, 128))
 
-    def generate(model: Any) -> Tensor:
-        count = _NEW_TOKENS if full else 4
-        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    ours, timed = _ours(model), partial(built.generating, ids=ids, tokens=built.NEW_TOKENS if full else 4)
 
-    ours: Any = _ours(model)
-    timed = partial(_waiting, generate)
-
-    @torch.no_grad()
-    def error() -> float:
-        """Of the logits of the last captured step, against the same converted model on the whole sequence."""
-        options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
-        output = ours.generate(torch.randint(256, (1, 16), device=device), **options)
-        return relative_error([output.logits[-1]], [ours(output.sequences[:, :-1]).logits[:, -1].double()])
-
-    def static() -> Timed | None:
+    def static() -> Timed:
         twin = copy.deepcopy(model)
         twin.generation_config.cache_implementation = "static"  # for which generate compiles the forward
         return timed(twin)
 
     peers: dict[str, Any] = {"8-bit head": lambda: timed(_ours(model, quantize_head=True))}
     peers |= {"compiled bf16": static} if full else {"bf16": partial(timed, model)}
-    run: Any = timed(ours)
-    return Race(run, error, TOLERANCES[torch.int8], peers)
+    return Race(timed(ours), partial(built.step_error, ours, ids[:, :16]), TOLERANCES[torch.int8], peers)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
@@ -107,5 +82,5 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             shape = title.partition(", ")[0] + tiny if tiny else title
             yield Case("forward", shape, partial(forward_race, build, device), memory=True, host=True)
     if find_spec("transformers") and not quick:
-        shape = f"Llama{tiny}" if tiny else f"Llama-8B, {_NEW_TOKENS} tokens after 128"
+        shape = f"Llama{tiny}" if tiny else f"Llama-8B, {built.NEW_TOKENS} tokens after 128"
         yield Case("generate", shape, partial(generate_race, device), host=True)

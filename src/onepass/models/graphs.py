@@ -46,6 +46,14 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[Any]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
+def agrees(replayed: Tensor, plain: Tensor) -> bool:
+    """It only catches a model that a capture misleads.
+
+    Another attention kernel or order of summation can change 8-bit codes, and so moves results by several percent.
+    """
+    return bool((replayed.float() - plain.float()).norm() <= 0.25 * plain.float().norm())
+
+
 def check_model(model: nn.Module) -> None:
     """A replay runs no Python, so nothing may be waiting to see or to serve the calls of the model's parts."""
     for name, module in model.named_modules():

@@ -21,7 +21,6 @@ _MOST_CHANGES = 8  # of that state, as an offloader or an adapter's schedule mak
 _MOST_KINDS = 4096  # that are counted
 _LONGEST_SECONDS = 0.1  # a longer call hides its host time, and its graph would hold much memory
 _LEAST_GAIN = 1.03
-_AGREEMENT = 0.25  # as for a step of `generate`: a capture may choose another attention kernel
 
 
 class _Call(NamedTuple):
@@ -107,9 +106,7 @@ def _timed(run: Callable[[], Any], device: torch.device) -> _Timed:
 def _agree(ours: Any, theirs: Any) -> bool:
     (first, structure), (second, other) = compiler.flattened(ours), compiler.flattened(theirs)
     return structure == other and all(
-        a.shape == b.shape and (a.float() - b.float()).norm() <= _AGREEMENT * b.float().norm()
-        if isinstance(a, Tensor)
-        else a == b
+        a.shape == b.shape and graphs.agrees(a, b) if isinstance(a, Tensor) else a == b
         for a, b in zip(first, second, strict=True)
     )
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from onepass.quant import constants
-from onepass.runtime.gpu.math import constant, divide, max_nan, min_nan, reciprocal
+from onepass.runtime.gpu.math import BIAS, constant, divide, max_nan, min_nan, reciprocal
 from onepass.runtime.gpu.rows import trimmed
 
 BLOCK = tl.constexpr(constants.BLOCK)
@@ -66,8 +66,8 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURED: t
     """The nearest code to float32 `x`, ties to even, saturating. A MEASURED scale leaves nothing to saturate."""
     if FORMAT.integer:
         x = x if MEASURED else min_nan(max_nan(x, -FORMAT.largest), FORMAT.largest)
-        # 1.5 * 2**23 has an ulp of 1. The maximum only replaces NaN, by a number whose low byte is zero.
-        return tl.maximum(x + 12582912.0, 12582912.0 - 256).to(tl.int32, bitcast=True).to(tl.int8)
+        # The maximum only replaces NaN, by a number whose low byte is zero.
+        return tl.maximum(x + BIAS, BIAS - 256).to(tl.int32, bitcast=True).to(tl.int8)
     elif NATIVE:
         return x.to(tl.float8e4nv if FORMAT.name == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
@@ -85,7 +85,7 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr, MEASURED: t
 def encode_scaled(x: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """Codes under a measured scale for fused kernels, which may be a step off. Under a NaN scale they mean nothing."""
     if FORMAT.integer:
-        return tl.fma(x, reciprocal(scale), 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        return tl.fma(x, reciprocal(scale), BIAS).to(tl.int32, bitcast=True).to(tl.int8)
     else:
         return encode(x * reciprocal(scale), FORMAT, NATIVE, True)
 

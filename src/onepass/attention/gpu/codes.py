@@ -7,14 +7,12 @@ import triton.language as tl
 
 from onepass.attention import constants
 from onepass.quant.gpu_math import largest_magnitude
-from onepass.runtime.gpu.math import max_nan, reciprocal
+from onepass.runtime.gpu.math import BIAS, max_nan, reciprocal
 
 BLOCK, GROUPS, RECORD = (tl.constexpr(each) for each in (constants.BLOCK, constants.GROUPS, constants.RECORD))
 IRREGULAR, VALUE_SCALE = tl.constexpr(constants.IRREGULAR), tl.constexpr(constants.VALUE_SCALE)
 KEY_SCALES, LEAST = tl.constexpr(constants.KEY_SCALES), tl.constexpr(constants.LEAST)
 _STANDS_OUT, _SIGNS = tl.constexpr(constants.STANDS_OUT), tl.constexpr(constants.SIGNS)
-# 1.5 * 2**23 has an ulp of 1, so a small integer that is added to its bits is added to its value.
-BIAS, BIAS_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 
 
 class Strides(NamedTuple):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from onepass.attention.gpu.codes import BIAS, BIAS_BITS, BLOCK, KEY_SCALES, RECORD, VALUE_SCALE
+from onepass.attention.gpu.codes import BLOCK, KEY_SCALES, RECORD, VALUE_SCALE
 from onepass.attention.gpu.schedule import Sizes, result_rows, work_of
 from onepass.attention.gpu.sums import NO_VALUES, NOTHING, Sums, final_factor, next_unit, next_value_unit, rounded_up
-from onepass.runtime.gpu.math import begin, max_nan
+from onepass.runtime.gpu.math import BIAS, BIAS_BITS, begin, max_nan
 
 
 class _Head(NamedTuple):

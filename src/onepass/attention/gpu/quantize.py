@@ -5,9 +5,9 @@ import triton.language as tl
 
 from onepass.attention import constants
 from onepass.attention.gpu import codes
-from onepass.attention.gpu.codes import BIAS_BITS, BLOCK, GROUPS, LEAST, RECORD, VALUE_SCALE, Strides
+from onepass.attention.gpu.codes import BLOCK, GROUPS, LEAST, RECORD, VALUE_SCALE, Strides
 from onepass.quant.gpu_math import largest_magnitude
-from onepass.runtime.gpu.math import begin, max_nan, reciprocal
+from onepass.runtime.gpu.math import BIAS_BITS, begin, max_nan, reciprocal
 
 _SAMPLE, _LEAST_CHANNEL = tl.constexpr(constants.SAMPLE), tl.constexpr(constants.LEAST_CHANNEL)
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from onepass.experts import plan
 from onepass.gemm.gpu.epilogue import activated
 from onepass.quant.gpu_math import BLOCK, decode
-from onepass.runtime.gpu.math import begin, dot_of_bytes
+from onepass.runtime.gpu.math import BIAS, BIAS_BITS, begin, dot_of_bytes
 
 LANE = tl.constexpr(plan.LANE)
 
@@ -18,8 +18,8 @@ LANE = tl.constexpr(plan.LANE)
 def _as_floats(codes: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     if FORMAT is None:
         return codes.to(tl.float32)
-    elif FORMAT.integer:  # by the bits of 1.5 * 2**23 + code, since a conversion runs at an eighth of the rate
-        return (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    elif FORMAT.integer:  # by its bits, since a conversion runs at an eighth of the rate
+        return (codes.to(tl.int32) + BIAS_BITS).to(tl.float32, bitcast=True) - BIAS
     else:
         return decode(codes, FORMAT, NATIVE).to(tl.float32)
 

@@ -18,9 +18,6 @@ from onepass.runtime.compat import modules
 
 _MOST_STEPS = 8
 _KEPT_BYTES = 1 << 30  # of keys and values, in steps that are not in use
-# A step's logits may differ from the forward's by this share of their norm. It is only there to catch a model that a
-# fixed cache misleads: another order of summation can change 8-bit codes, and so moves logits by several percent.
-_AGREEMENT = 0.25
 
 
 class Decoder:
@@ -89,8 +86,8 @@ class Decoder:
         except Uncapturable as reason:
             self._refusal = str(reason)
             raise
-        ours, output = step.logits(call).float(), type(model).forward(model, **kwargs)
-        if (ours - output.logits).norm() <= _AGREEMENT * output.logits.float().norm():
+        ours, output = step.logits(call), type(model).forward(model, **kwargs)
+        if graphs.agrees(ours, output.logits):
             self._steps[call.kind] = step
         else:
             self._refusal = "it computes something else with a static cache"

@@ -17,7 +17,7 @@ from onepass.quant.packed.gpu_math import MIDDLE, Groups, read_values, scale_val
 from onepass.quant.plan import LONGEST_HELD_ROW, native_decode, native_encode
 from onepass.runtime import device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
-from onepass.runtime.gpu.math import begin, constant, divide
+from onepass.runtime.gpu.math import BIAS, BIAS_BITS, begin, constant, divide
 from onepass.runtime.layout import cdiv, next_power_of_2
 
 _ROWS, _WIDTH = 8, 256  # of a tile, which holds whole groups
@@ -26,7 +26,7 @@ _ROWS, _WIDTH = 8, 256  # of a tile, which holds whole groups
 @triton.jit
 def _nibble(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """The nearest integer to `x`, ties to even, plus `zero`, within 0 to 15. NaN gives 0."""
-    nearest = (tl.minimum(tl.maximum(x, -32.0), 32.0) + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    nearest = (tl.minimum(tl.maximum(x, -32.0), 32.0) + BIAS).to(tl.int32, bitcast=True) - BIAS_BITS
     return tl.where(x == x, tl.minimum(tl.maximum(nearest + zero, 0), 15), 0)
 
 

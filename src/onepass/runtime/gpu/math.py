@@ -5,6 +5,8 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+# 1.5 * 2**23 has an ulp of 1, so a small integer that is added to its bits is added to its value.
+BIAS, BIAS_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 
 
 @triton.jit

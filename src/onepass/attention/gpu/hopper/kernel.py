@@ -11,14 +11,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from onepass.attention.gpu.codes import BIAS, BLOCK, IRREGULAR, KEY_SCALES, RECORD, VALUE_SCALE
+from onepass.attention.gpu.codes import BLOCK, IRREGULAR, KEY_SCALES, RECORD, VALUE_SCALE
 from onepass.attention.gpu.hopper import layouts, softmax
 from onepass.attention.gpu.hopper.layouts import BY_GROUP, BY_QUERY, GROUPS, ROWS
 from onepass.attention.gpu.hopper.pipeline import CONSUMERS, STAGES, Pipeline, has_tile, phase_of, produce, shared_item
 from onepass.attention.gpu.schedule import Sizes, Work, result_rows, work_of
 from onepass.attention.gpu.sums import NO_VALUES, NOTHING, Sums, final_factor, next_unit, next_value_unit
 from onepass.runtime.compat.triton import gluon_names
-from onepass.runtime.gpu.math import begin, max_nan
+from onepass.runtime.gpu.math import BIAS, begin, max_nan
 
 _PUBLIC_REINTERPRET = gl.constexpr(gluon_names().public_reinterpret)
 

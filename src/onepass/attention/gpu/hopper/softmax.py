@@ -7,9 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from onepass.attention.constants import TOP_FP8_CODE, TOP_FP8_WEIGHT, TOP_INT8_WEIGHT
-from onepass.attention.gpu.codes import BIAS, BIAS_BITS
 from onepass.attention.gpu.hopper.layouts import ROWS, as_operand, by_group, places, spread
-from onepass.runtime.gpu.math import max_nan, reciprocal
+from onepass.runtime.gpu.math import BIAS, BIAS_BITS, max_nan, reciprocal
 
 # log2 of a block's largest weight. INT8 weights are made as float16 subnormals, whose low byte is then their code.
 _TOP_FP8, _TOP_INT8 = gl.constexpr(math.log2(TOP_FP8_WEIGHT)), gl.constexpr(math.log2(TOP_INT8_WEIGHT) - 24)
