@@ -10,7 +10,7 @@ from onepass.gemm import groups
 from onepass.gemm.arguments import GemmArgs, GemmResults, GroupedArgs, InputGradientArgs
 from onepass.gemm.cpu import few_rows, many_rows
 from onepass.gemm.cpu.packed import packed_linear as packed_linear
-from onepass.gemm.cpu.problem import INTEGER_CODES, Problem, epilogue_of, operand_of
+from onepass.gemm.cpu.problem import INTEGER_CODES, STEP, Problem, epilogue_of, operand_of
 from onepass.gemm.operands import Strides, in_rows, low_rank_as_residual, strides_in_place
 from onepass.quant import cpu as conversions
 from onepass.quant.constants import BLOCK, Group
@@ -18,7 +18,6 @@ from onepass.quant.packed.arguments import Packed
 from onepass.quant.packed.cpu import unpack_into
 from onepass.runtime.cpu.pages import expect_writes
 
-_STEP = 1024  # elements of K in one sum, where no scale changes along K
 _LONGEST_PADDED = 1 << 16
 
 
@@ -26,7 +25,7 @@ def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callabl
     scaled = args.dtype != torch.int32
     a = operand_of(args.a, strides.a, scaled and args.a_scale is not None, Group(*args.a_group))
     w = operand_of(args.w, strides.w, scaled, Group(*args.w_group))
-    M, step = results.out.shape[:-1].numel(), a.group.cols or w.group.cols or _STEP
+    M, step = results.out.shape[:-1].numel(), a.group.cols or w.group.cols or STEP
     problem = Problem(M, step, a, w, epilogue_of(args, results.out, strides))
     few = M <= (few_rows.MOST_INTEGER_ROWS if a.kind == INTEGER_CODES else few_rows.MOST_ROWS)
     narrow = a.K > _LONGEST_PADDED and problem.epilogue.N < BLOCK  # panels would be far larger than the weight

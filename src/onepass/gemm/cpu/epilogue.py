@@ -1,4 +1,4 @@
-"""The epilogue: from a run of one row's scaled accumulators to the result."""
+"""The epilogue: from a block of scaled accumulators to the result."""
 
 from typing import Any
 
@@ -6,13 +6,16 @@ import numpy as np
 import torch
 
 from onepass.activation.cpu_math import activate
-from onepass.gemm.cpu.problem import ACCUMULATORS, CODES, Addresses, Epilogue
+from onepass.gemm.cpu.problem import ACCUMULATORS, CODES, Addresses, Block, Epilogue
 from onepass.quant.constants import BLOCK
 from onepass.quant.cpu_math import encode_row
-from onepass.runtime.cpu.math import f32, outline, row, widen_run
+from onepass.runtime.cpu.emit import LINE
+from onepass.runtime.cpu.lanes import LANES, peek, poke, prefetch
+from onepass.runtime.cpu.math import inline, outline, round_up, row, widen_run
 from onepass.runtime.cpu.rows import KINDS, fetch, put, row_at
 
-_FLOAT64 = KINDS[torch.float64]
+_FLOAT32, _FLOAT64 = KINDS[torch.float32], KINDS[torch.float64]
+_AHEAD = 2  # rows. They lie too far apart for the CPU to foresee.
 
 
 @outline
@@ -23,44 +26,55 @@ def _read(target: Any, address: int, kind: int, start: int) -> None:
         fetch(target, address, kind, start, -0.0)
 
 
-@outline
-def _biased(values: Any, accumulators: Any, bias: int, kind: int, start: int) -> None:
-    if not bias:
-        widen_run(accumulators, values)
-        return
-    _read(values, bias, kind, start)
-    for n in range(len(values)):
-        values[n] += f32(accumulators[n])
+@inline
+def _prefetch(address: int, itemsize: int, start: int, count: int) -> None:
+    for i in range(0, count * itemsize, LINE):
+        prefetch(row_at(address, np.uint8(0), start * itemsize, 0), i)
 
 
 @outline
-def finish(accumulators: Any, up: Any, m: int, left: int, at: Addresses, epilogue: Epilogue, working: Any) -> None:
-    """`accumulators` are of row `m` from column `left`, which for codes starts a block. `working` is two such rows."""
-    N, strides, width = epilogue.N, epilogue.strides, len(accumulators)
-    start, (first, second) = m * N + left, working
-    if epilogue.out_kind == ACCUMULATORS:
-        widen_run(accumulators, row_at(at.out, np.int32(0), start, width))
-        return
-    values, other = row(first, 0, 0, width), row(second, 0, 0, width)
-    _biased(values, accumulators, at.bias, epilogue.bias_kind, left)
-    activate(values, epilogue.activation)
+def _add_to_each_row(rows: Any, other: Any) -> None:
+    for start in range(0, len(rows), round_up(len(other), LANES)):
+        for n in range(0, len(other), LANES):
+            poke(rows, start + n, peek(other, n) + peek(rows, start + n))
+
+
+@outline
+def _multiply(values: Any, other: Any) -> None:
+    for n in range(0, len(values), LANES):
+        poke(values, n, peek(values, n) * peek(other, n))
+
+
+@outline
+def finish(accumulators: Any, ups: Any, block: Block, at: Addresses, epilogue: Epilogue, working: Any) -> None:
+    """The accumulators of `block` are float32, or the bits of int32 for a raw result, and are overwritten.
+
+    Their rows are padded to whole vectors, as is the `working` row. For codes, `block` starts a group of a scale.
+    """
+    (top, left, height, width), N, strides = block, epilogue.N, epilogue.strides
+    stride, other = round_up(width, LANES), row(working, 0, 0, width)
+    whole = row(accumulators, 0, 0, height * stride)
+    for half in range(epilogue.halves if at.bias else 0):
+        _read(other, at.bias, epilogue.bias_kind, half * N + left)
+        _add_to_each_row(row(ups, 0, 0, len(whole)) if half else whole, other)
+    activate(whole, epilogue.activation)
     if epilogue.halves == 2:
-        _biased(other, up, at.bias, epilogue.bias_kind, N + left)
-        for n in range(width):
-            values[n] *= other[n]
-    if at.gate:
-        _read(other, at.gate, epilogue.gate_kind, m // strides.gate_repeat * strides.gate + left)
-        for n in range(width):
-            values[n] *= other[n]
-    if at.residual:
-        _read(other, at.residual, epilogue.residual_kind, m * strides.residual + left)
-        for n in range(width):
-            values[n] += other[n]
-    if epilogue.out_kind == CODES:
-        for n in range(0, width, BLOCK):
-            scale_at = at.out_scale + 4 * (m * ((N + BLOCK - 1) // BLOCK) + (left + n) // BLOCK)
-            encode_row(row(values, n, 1, min(BLOCK, width - n)), at.out + start + n, scale_at, epilogue.encoding)
-    elif epilogue.out_kind == _FLOAT64:
-        widen_run(values, row_at(at.out, 0.0, start, width))
-    else:
-        put(values, at.out, epilogue.out_kind, start)
+        _multiply(whole, ups)
+    for m in range(top, top + height):
+        values, start = row(whole, m - top, stride, width), m * N + left
+        _prefetch(at.out, epilogue.out_itemsize, start + _AHEAD * N, width)
+        if at.gate:
+            _read(other, at.gate, epilogue.gate_kind, m // strides.gate_repeat * strides.gate + left)
+            _multiply(values, other)
+        if at.residual:
+            _prefetch(at.residual, epilogue.residual_itemsize, (m + _AHEAD) * strides.residual + left, width)
+            _read(other, at.residual, epilogue.residual_kind, m * strides.residual + left)
+            _add_to_each_row(values, other)
+        if epilogue.out_kind == CODES:
+            for n in range(0, width, BLOCK):
+                scale_at = at.out_scale + 4 * (m * ((N + BLOCK - 1) // BLOCK) + (left + n) // BLOCK)
+                encode_row(row(values, n, 1, min(BLOCK, width - n)), at.out + start + n, scale_at, epilogue.encoding)
+        elif epilogue.out_kind == _FLOAT64:
+            widen_run(values, row_at(at.out, 0.0, start, width))
+        else:
+            put(values, at.out, _FLOAT32 if epilogue.out_kind == ACCUMULATORS else epilogue.out_kind, start)

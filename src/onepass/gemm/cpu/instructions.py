@@ -1,46 +1,55 @@
-"""The two inner loops of the GEMM of many rows as LLVM code, for each family of CPUs. Nothing in them saturates.
+"""The inner loops of the 8-bit GEMMs as LLVM code, for each family of CPUs. Nothing in them saturates.
 
-Both work on words of 32 bits. Where the CPU multiplies bytes four at a time, a word holds four INT8 codes. Elsewhere it
+They work on words of 32 bits. Where the CPU multiplies bytes four at a time, a word holds four INT8 codes. Elsewhere it
 holds two, widened to 16 bits, which LLVM multiplies by `pmaddwd` on x86. It holds two FP8 codes as bfloat16 where the
 CPU multiplies those in pairs, and otherwise one float32.
 """
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-ROWS = 6  # of a tile, which leaves registers for a row of weights and an input beside its accumulators
-_I8, _I16, _I32, _F32, _F64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.DoubleType()
+from onepass.runtime.cpu import emit
+from onepass.runtime.cpu.emit import BF16, F32, F64, I8, I16, I32, LINE
 
-
-class _BFloat16(ir.Type):
-    """Which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BF16 = _BFloat16()
+TILE_COLS = 6  # rows of weights in a tile, which leaves registers for its inputs and a weight beside the accumulators
+AHEAD = 2048  # bytes. Rows of weights follow one another, so the work on each hides the wait for the next.
+UNFINISHED, ROUNDED, RAW = range(3)  # how a block of K leaves the totals: as float64, float32 or int32
 
 
 class InstructionSet(NamedTuple):
     feature: str | None  # as LLVM names it
     element: Any  # NumPy's type for what is multiplied; uint16 stands for bfloat16
     lanes: int  # words in a register
-    vectors: int  # registers across a tile
+    vectors: int  # registers down a tile
     dot: str | None = None  # the intrinsic that adds the products of a word's elements
-    offset: int = 0  # added to each weight, where that takes one operand unsigned
+    offset: int = 0  # added to the first operand, where that intrinsic takes it unsigned
 
     @property
     def integer(self) -> bool:
         return self.element in (np.int8, np.int16)
 
     @property
-    def cols(self) -> int:
+    def itemsize(self) -> int:
+        return np.dtype(self.element).itemsize
+
+    @property
+    def rows(self) -> int:
+        """Of the input, in a tile and in a panel."""
         return self.lanes * self.vectors
+
+    @property
+    def words(self) -> Any:
+        return ir.VectorType(I32, self.lanes)
+
+    @property
+    def offsets(self) -> Any:
+        """A register with `offset` in each byte."""
+        return self.words([self.offset * 0x01010101] * self.lanes)
 
 
 INTEGERS = [
@@ -58,107 +67,223 @@ FLOATS = [
     InstructionSet(None, np.float32, 4, 2),
 ]
 # It flushes subnormals, but no FP8 value or product is one in these types.
-FP8 = [InstructionSet("+avx512bf16", np.uint16, 16, 4, "llvm.x86.avx512bf16.dpbf16ps.512"), *FLOATS]
+BFLOAT16_PAIRS = InstructionSet("+avx512bf16", np.uint16, 16, 4, "llvm.x86.avx512bf16.dpbf16ps.512")
+FP8 = [BFLOAT16_PAIRS, *FLOATS]
 
 
 def best(choices: Sequence[InstructionSet], features: Collection[str]) -> InstructionSet:
     return next(each for each in choices if each.feature is None or each.feature in features)
 
 
-def _picked(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
-
-
-def _spread(builder: Any, value: Any, lanes: int) -> Any:
-    one = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _I32(0))
-    return _picked(builder, one, one, [0] * lanes)
-
-
-def _pointer(builder: Any, address: Any, kind: Any, *offsets: Any) -> Any:
-    """`offsets` are in bytes."""
-    for offset in offsets:
-        address = builder.add(address, address.type(offset) if isinstance(offset, int) else offset)
-    return builder.inttoptr(address, kind.as_pointer())
-
-
-def _add_products(builder: Any, chosen: InstructionSet, total: Any, inputs: Any, weights: Any) -> Any:
+def add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, second: Any) -> Any:
+    """To each lane of `total`, those of the elements in that word of the two registers."""
     if chosen.element is np.float32:
-        product = builder.fmul(*(builder.bitcast(each, total.type) for each in (inputs, weights)), flags=["contract"])
-        return builder.fadd(total, product, flags=["contract"])
+        return emit.fused(builder, *(builder.bitcast(each, total.type) for each in (first, second)), total)
     if chosen.dot is None:
-        halves, wide = (ir.VectorType(kind, 2 * chosen.lanes) for kind in (_I16, _I32))
-        product = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (inputs, weights)))
-        even, odd = (_picked(builder, product, product, list(range(first, wide.count, 2))) for first in (0, 1))
+        halves, wide = (ir.VectorType(kind, 2 * chosen.lanes) for kind in (I16, I32))
+        product = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (first, second)))
+        even, odd = (emit.shuffled(builder, product, product, range(start, wide.count, 2)) for start in (0, 1))
         return builder.add(total, builder.add(even, odd))
-    operand = total.type if chosen.offset else ir.VectorType(_I8, 4 * chosen.lanes)
-    operand = operand if chosen.integer else ir.VectorType(_BF16, 2 * chosen.lanes)
-    function = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(total.type, [total.type, operand, operand]), chosen.dot
-    )
-    return builder.call(function, [total, builder.bitcast(weights, operand), builder.bitcast(inputs, operand)])
+    operand = total.type if chosen.offset else ir.VectorType(I8, 4 * chosen.lanes)
+    operand = operand if chosen.integer else ir.VectorType(BF16, 2 * chosen.lanes)
+    return emit.call(builder, chosen.dot, total.type, total, *(builder.bitcast(x, operand) for x in (first, second)))
 
 
-def pack_square(builder: Any, chosen: InstructionSet, source: Any, stride: Any, last: Any, target: Any) -> None:
-    """Transpose `lanes` words of as many rows into a panel, whose rows have `cols` words.
+def _accumulate(builder: Any, chosen: InstructionSet, variable: Any, first: Any, second: Any) -> None:
+    builder.store(add_products(builder, chosen, builder.load(variable), first, second), variable)
 
-    All arguments are addresses, or counts of bytes. Rows after the one at `last` repeat it.
-    """
-    lanes, words = chosen.lanes, ir.VectorType(_I32, chosen.lanes)
-    rows = []
-    for index in range(lanes):
-        start = builder.add(source, builder.mul(stride, stride.type(index)))
-        start = builder.select(builder.icmp_unsigned("<", start, last), start, last)
-        row = builder.load(_pointer(builder, start, words), align=1)
-        rows.append(builder.xor(row, words([chosen.offset * 0x01010101] * lanes)))
+
+class Dots(NamedTuple):
+    """Every row of some weights times every row of the input."""
+
+    inputs: Any  # rows of K elements, each padded to a multiple of LINE
+    rows: Any
+    weights: Any  # INT8 codes
+    cols: Any
+    weight_stride: Any
+    K: Any
+    step: Any  # elements in a block of K, which is a multiple of LINE
+    sums: Any  # receives float64 of shape (cols, blocks, rows)
+
+
+def dots(builder: Any, chosen: InstructionSet, dots: Dots) -> None:
+    size = dots.K.type
+    stride = emit.times(builder, builder.and_(builder.add(dots.K, size(LINE - 1)), size(-LINE)), chosen.itemsize)
+    written = cgutils.alloca_once_value(builder, size(0))
+    with (
+        cgutils.for_range(builder, dots.cols) as col,
+        cgutils.for_range_slice(builder, size(0), dots.K, dots.step) as (begin, _),
+        cgutils.for_range(builder, dots.rows) as row,
+    ):
+        codes = builder.add(dots.weights, builder.mul(col.index, dots.weight_stride))
+        inputs = builder.add(dots.inputs, builder.mul(row.index, stride))
+        total = _dot(builder, chosen, inputs, codes, begin, emit.least(builder, builder.add(begin, dots.step), dots.K))
+        emit.store(builder, builder.sitofp(total, F64), dots.sums, offset := builder.load(written))
+        builder.store(builder.add(offset, size(8)), written)
+
+
+def _dot(builder: Any, chosen: InstructionSet, inputs: Any, codes: Any, begin: Any, end: Any) -> Any:
+    """Over the elements from `begin` to `end`."""
+    total, excess = (cgutils.alloca_once_value(builder, chosen.words(None)) for _ in range(2))
+    size, element, count = end.type, ir.IntType(8 * chosen.itemsize), 4 * chosen.lanes // chosen.itemsize
+    whole = builder.and_(end, size(-LINE))
+    with cgutils.for_range_slice(builder, begin, whole, size(LINE)) as (k, _):
+        emit.prefetch(builder, emit.pointer(builder, codes, I8, k, AHEAD), level=2)
+        along = emit.times(builder, k, chosen.itemsize)
+        for i in range(0, LINE, count):
+            values = emit.load(builder, inputs, chosen.words, along, i * chosen.itemsize)
+            weights = emit.load(builder, codes, ir.VectorType(I8, count), k, i)
+            weights = builder.bitcast(builder.sext(weights, ir.VectorType(element, count)), chosen.words)
+            _accumulate(builder, chosen, total, builder.xor(weights, chosen.offsets), values)
+            if chosen.offset:
+                _accumulate(builder, chosen, excess, chosen.offsets, values)
+    result = emit.sum_of_lanes(builder, builder.sub(builder.load(total), builder.load(excess)))
+    result = cgutils.alloca_once_value(builder, result)
+    with cgutils.for_range_slice(builder, whole, end, size(1)) as (k, _):
+        pair = (
+            emit.load(builder, inputs, element, emit.times(builder, k, chosen.itemsize)),
+            emit.load(builder, codes, I8, k),
+        )
+        builder.store(builder.add(builder.load(result), builder.mul(*(builder.sext(x, I32) for x in pair))), result)
+    return builder.load(result)
+
+
+class Square(NamedTuple):
+    """`lanes` rows of `lanes` words. The strides are in bytes."""
+
+    source: Any
+    source_stride: Any
+    target: Any
+    target_stride: Any
+    flipped: Any  # the bits to flip in each word
+
+
+def transpose(builder: Any, chosen: InstructionSet, square: Square) -> None:
+    lanes, flipped = chosen.lanes, emit.broadcast(builder, builder.trunc(square.flipped, I32), chosen.lanes)
+    starts = (emit.times(builder, square.source_stride, index) for index in range(lanes))
+    rows = [builder.xor(emit.load(builder, square.source, chosen.words, start), flipped) for start in starts]
     apart = 1
     while apart < lanes:  # each round exchanges one bit of a word's row with that bit of its column
         lower = [lane - apart + lanes if lane & apart else lane for lane in range(lanes)]
         for index in (index for index in range(lanes) if not index & apart):
             pair = rows[index], rows[index + apart]
-            rows[index] = _picked(builder, *pair, lower)
-            rows[index + apart] = _picked(builder, *pair, [lane + apart for lane in lower])
+            rows[index] = emit.shuffled(builder, *pair, lower)
+            rows[index + apart] = emit.shuffled(builder, *pair, [lane + apart for lane in lower])
         apart *= 2
     for index, row in enumerate(rows):
-        builder.store(row, _pointer(builder, target, words, 4 * chosen.cols * index), align=4)
+        emit.store(builder, row, square.target, emit.times(builder, square.target_stride, index))
 
 
 class Tile(NamedTuple):
-    """Addresses, but for `words` and the strides, which are in bytes."""
+    """TILE_COLS columns of the result, each with a row of the input in every lane. Strides are in bytes."""
 
-    inputs: Any  # ROWS rows of `words`
-    input_stride: Any
-    panel: Any  # `words` rows of `cols` words
-    words: Any
-    starts: Any  # the bits with which each row's sums begin
-    input_scales: Any  # float64 for each row
-    weight_scales: Any  # and for each column
-    out: Any  # ROWS rows of `cols` float64
-    out_stride: Any
+    panel: Any  # for each word of K, that word of `rows` inputs
+    vectors: Any  # how many of a column's registers are in use
+    weights: Any  # TILE_COLS rows
+    weight_stride: Any
+    depth: Any  # elements of K. The weights are read in whole multiples of LINE, and are zero after these.
+    ahead: Any  # the stored codes of the next tile, which are prefetched meanwhile
+    ahead_stride: Any
+    excess: Any  # a register for each column: what the inputs' offset adds to its sums
+    fresh: Any  # nonzero if the weights are new, so that the excess is yet to be found
+    sums: Any  # receives TILE_COLS columns of `rows` words
 
 
 def multiply_tile(builder: Any, chosen: InstructionSet, tile: Tile) -> None:
-    """Add the sums of products, times their two scales, to `out`."""
-    lanes, size = chosen.lanes, tile.words.type
-    words, doubles = ir.VectorType(_I32, lanes), ir.VectorType(_F64, lanes)
+    for vectors in range(1, chosen.vectors + 1):
+        with builder.if_then(emit.equals(builder, tile.vectors, vectors)):
+            _multiply_vectors(builder, chosen, tile, vectors)
 
-    def loaded(address: Any, kind: Any, *offsets: Any) -> Any:
-        return builder.load(_pointer(builder, address, kind, *offsets), align=4)
 
-    widen, sum_type = (builder.sitofp, _I32) if chosen.integer else (builder.fpext, _F32)
-    starts = [_spread(builder, loaded(tile.starts, sum_type, 4 * row), lanes) for row in range(ROWS)]
-    totals = [[cgutils.alloca_once_value(builder, start) for _ in range(chosen.vectors)] for start in starts]
-    rows = [builder.add(tile.inputs, builder.mul(tile.input_stride, size(row))) for row in range(ROWS)]
-    with cgutils.for_range(builder, tile.words) as loop:
-        down, along = builder.mul(loop.index, size(4 * chosen.cols)), builder.mul(loop.index, size(4))
-        weights = [loaded(tile.panel, words, down, 4 * lanes * vector) for vector in range(chosen.vectors)]
-        for start, own in zip(rows, totals, strict=True):
-            inputs = _spread(builder, loaded(start, _I32, along), lanes)
-            for total, weight in zip(own, weights, strict=True):
-                builder.store(_add_products(builder, chosen, builder.load(total), inputs, weight), total)
-    for row, own in enumerate(totals):
-        factor = _spread(builder, loaded(tile.input_scales, _F64, 8 * row), lanes)
-        for vector, total in enumerate(own):
-            scaled = builder.fmul(widen(builder.load(total), doubles), factor)  # which is exact
-            product = builder.fmul(scaled, loaded(tile.weight_scales, doubles, 8 * lanes * vector), flags=["contract"])
-            out = _pointer(builder, tile.out, doubles, builder.mul(tile.out_stride, size(row)), 8 * lanes * vector)
-            builder.store(builder.fadd(product, builder.load(out, align=8), flags=["contract"]), out, align=8)
+def _begin_line(builder: Any, chosen: InstructionSet, tile: Tile, k: Any) -> None:
+    """What is done once for each line of fresh weights."""
+    for col in range(TILE_COLS):
+        ahead = emit.pointer(builder, tile.ahead, I8, emit.times(builder, tile.ahead_stride, col), k)
+        emit.prefetch(builder, ahead, level=2)
+        start, excess = emit.times(builder, tile.weight_stride, col), _excess_at(builder, chosen, tile, col)
+        if chosen.itemsize == 1:  # they are read in place
+            emit.prefetch(builder, emit.pointer(builder, tile.weights, I8, start, k, LINE))
+        for i in range(0, LINE if chosen.offset else 0, 4 * chosen.lanes):
+            weights = emit.load(builder, tile.weights, chosen.words, start, k, i)
+            _accumulate(builder, chosen, excess, chosen.offsets, weights)
+
+
+def _excess_at(builder: Any, chosen: InstructionSet, tile: Tile, col: int) -> Any:
+    return emit.pointer(builder, tile.excess, chosen.words, 4 * chosen.lanes * col)
+
+
+def _multiply_vectors(builder: Any, chosen: InstructionSet, tile: Tile, vectors: int) -> None:
+    lanes, size, fresh = chosen.lanes, tile.depth.type, cgutils.as_bool_bit(builder, tile.fresh)
+    zeros = ir.VectorType(I32 if chosen.integer else F32, lanes)(None)
+    totals = [[cgutils.alloca_once_value(builder, zeros) for _ in range(vectors)] for _ in range(TILE_COLS)]
+    with builder.if_then(fresh):
+        for col in range(TILE_COLS if chosen.offset else 0):
+            builder.store(zeros, _excess_at(builder, chosen, tile, col))
+    with cgutils.for_range_slice(builder, size(0), tile.depth, size(LINE)) as (k, _):
+        with builder.if_then(fresh):
+            _begin_line(builder, chosen, tile, k)
+        end = emit.least(builder, builder.add(k, size(LINE)), tile.depth)
+        begin, end = (emit.times(builder, each, chosen.itemsize) for each in (k, end))
+        with cgutils.for_range_slice(builder, begin, end, size(4)) as (along, _):
+            down = emit.times(builder, along, chosen.rows)
+            inputs = [emit.load(builder, tile.panel, chosen.words, down, 4 * lanes * i) for i in range(vectors)]
+            for col, own in enumerate(totals):
+                word = emit.load(builder, tile.weights, I32, emit.times(builder, tile.weight_stride, col), along)
+                for total, values in zip(own, inputs, strict=True):
+                    _accumulate(builder, chosen, total, values, emit.broadcast(builder, word, lanes))
+    for col, own in enumerate(totals):
+        sums = [builder.load(total) for total in own]
+        if chosen.offset:
+            excess = emit.sum_of_lanes(builder, builder.load(_excess_at(builder, chosen, tile, col)))
+            sums = [builder.sub(each, emit.broadcast(builder, excess, lanes)) for each in sums]
+        for vector, each in enumerate(sums):
+            emit.store(builder, each, tile.sums, 4 * (col * chosen.rows + vector * lanes))
+
+
+class Scaling(NamedTuple):
+    """What becomes of a tile's sums over one block of K."""
+
+    sums: Any
+    vectors: Any
+    input_scales: Any  # float64 for each row
+    weight_scales: Any  # and for each column
+    accumulators: Any  # float64, laid out as the sums are
+    first: Any  # 1 for the first block, which finds nothing in the accumulators; otherwise 0
+    ending: Any  # after the last block, the totals take the place of the sums
+
+
+def scale_tile(builder: Any, chosen: InstructionSet, scaling: Scaling) -> None:
+    lanes = chosen.lanes // 2  # a register of float64
+    doubles, floats, words = (ir.VectorType(kind, lanes) for kind in (F64, F32, I32))
+    widen, stored = (builder.sitofp, words) if chosen.integer else (builder.fpext, floats)
+
+    def scale(first: bool, finish: Callable[[Any], Any] | None) -> None:
+        with cgutils.for_range(builder, emit.times(builder, scaling.vectors, 2)) as loop:
+            narrow, wide = (emit.times(builder, loop.index, size * lanes) for size in (4, 8))
+            input_scales = emit.load(builder, scaling.input_scales, doubles, wide)
+            for col, weight_scale in enumerate(weight_scales):
+                sums = emit.pointer(builder, scaling.sums, stored, narrow, 4 * col * chosen.rows)
+                total = emit.pointer(builder, scaling.accumulators, doubles, wide, 8 * col * chosen.rows)
+                scaled = builder.fmul(widen(builder.load(sums, align=4), doubles), input_scales)  # which is exact
+                added = emit.fused(
+                    builder, scaled, weight_scale, doubles(None) if first else builder.load(total, align=8)
+                )
+                if finish is None:
+                    builder.store(added, total, align=8)
+                else:
+                    builder.store(builder.bitcast(finish(added), stored), sums, align=4)
+
+    weight_scales = [
+        emit.broadcast(builder, emit.load(builder, scaling.weight_scales, F64, 8 * col), lanes)
+        for col in range(TILE_COLS)
+    ]
+    endings = {
+        UNFINISHED: None,
+        ROUNDED: lambda total: builder.fptrunc(total, floats),
+        RAW: lambda total: builder.fptosi(total, words),
+    }
+    for first, (ending, finish) in itertools.product((False, True), endings.items()):
+        with builder.if_then(
+            builder.and_(emit.equals(builder, scaling.first, first), emit.equals(builder, scaling.ending, ending))
+        ):
+            scale(first, finish)

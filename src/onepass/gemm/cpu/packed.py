@@ -12,9 +12,10 @@ from torch import Tensor
 
 from onepass.gemm import groups
 from onepass.gemm.arguments import GemmArgs, GemmResults, PackedArgs
+from onepass.gemm.cpu import native
 from onepass.gemm.cpu.epilogue import finish
-from onepass.gemm.cpu.nibbles import CHUNK, chunk_product, for_lanes
-from onepass.gemm.cpu.problem import Addresses, Epilogue, epilogue_of
+from onepass.gemm.cpu.nibbles import CHUNK, Row
+from onepass.gemm.cpu.problem import Addresses, Block, Epilogue, epilogue_of
 from onepass.gemm.operands import in_rows, strides_in_place
 from onepass.quant.constants import BLOCK, ROW, TENSOR
 from onepass.quant.packed.arguments import MIDDLE, Packed
@@ -22,15 +23,14 @@ from onepass.quant.packed.cpu import unpack_into
 from onepass.quant.packed.cpu_math import E4M3_CODES, INTEGERS, Rows, read_scales, read_values, rows_of
 from onepass.runtime import control, layout
 from onepass.runtime.cpu.compile import address, kernel
-from onepass.runtime.cpu.lanes import LANES, fused, prefetch, splat, total
-from onepass.runtime.cpu.math import add_any_order, f32, inline, outline, row
-from onepass.runtime.cpu.rows import KINDS, fetch, release, row_at, workspace
+from onepass.runtime.cpu.lanes import LANES
+from onepass.runtime.cpu.math import add_any_order, copy, f32, inline, outline, round_up, row
+from onepass.runtime.cpu.rows import KINDS, address_of, fetch, release, row_at, workspace
 from onepass.runtime.cpu.threads import spread, spreading
 from onepass.runtime.layout import cdiv
 
 MOST_ROWS = 12
 _BYTES = CHUNK // 2
-_AHEAD = 512  # words of codes. Rows follow one another, so the work on each hides the wait for the next.
 _PANEL_ROWS, _PANEL_COLS = 1024, 512
 
 
@@ -52,7 +52,7 @@ class _Addresses(NamedTuple):
 
 @outline
 def _prepare(target: Any, sums: Any, values: Any, of: Rows) -> None:
-    """A row of `a` as `chunk_product` takes it, and the sum of each of its groups, for the zero points."""
+    """A row of `a` as `row_product` takes it, and the sum of each of its groups, for the zero points."""
     for g in range(of.groups):
         run, added = row(values, g, of.group, min(of.group, of.K - g * of.group)), f32(0)
         for k in range(len(run)):
@@ -60,7 +60,8 @@ def _prepare(target: Any, sums: Any, values: Any, of: Rows) -> None:
         sums[g] = added
     for start in range(0, len(target), CHUNK):
         for i in range(8):
-            factor = f32(1 / (1 << 4 * i)) if of.code_kind == INTEGERS and i < 7 else f32(1)
+            in_place = of.code_kind == INTEGERS and i < 7 and not native.NIBBLES_BY_TABLE
+            factor = f32(1 / (1 << 4 * i)) if in_place else f32(1)
             for lane in range(LANES):
                 target[start + i * LANES + lane] = values[start + 8 * lane + i] * factor
 
@@ -68,31 +69,13 @@ def _prepare(target: Any, sums: Any, values: Any, of: Rows) -> None:
 @inline
 def _nibbles_dot(values: Any, codes_at: int, last: Any, scales: Any, of: Rows) -> Any:
     """`last` is a copy of the row's last bytes, if they do not fill a chunk."""
-    whole, step, acc = of.K // CHUNK, CHUNK // of.group, splat(f32(0))
-    words = row_at(codes_at, f32(0), 0, 0)
-    if of.code_kind == INTEGERS and step == 1:
-        for c in range(whole):
-            prefetch(words, c * LANES + _AHEAD)
-            acc = fused(chunk_product(codes_at + c * _BYTES, values, c * CHUNK, True), splat(scales[c]), acc)
-    elif of.code_kind == INTEGERS:
-        for c in range(whole):
-            prefetch(words, c * LANES + _AHEAD)
-            product = chunk_product(codes_at + c * _BYTES, values, c * CHUNK, True)
-            acc = fused(product, for_lanes(scales, c * step, step), acc)
-    else:
-        for c in range(whole):
-            prefetch(words, c * LANES + _AHEAD)
-            product = chunk_product(codes_at + c * _BYTES, values, c * CHUNK, False)
-            acc = fused(product, for_lanes(scales, c * step, step), acc)
+    whole, groups, integer = of.K // CHUNK, CHUNK // of.group, np.intp(of.code_kind == INTEGERS)
+    inputs_at, scales_at = address_of(values), address_of(scales)
+    result = native.row_product(Row(codes_at, inputs_at, scales_at, whole, groups, integer))
     if of.K % CHUNK:
-        at, start = last.ctypes.data, whole * CHUNK
-        product = (
-            chunk_product(at, values, start, True)
-            if of.code_kind == INTEGERS
-            else chunk_product(at, values, start, False)
-        )
-        acc = fused(product, for_lanes(scales, whole * step, step), acc)
-    return total(acc)
+        inputs_at, scales_at = inputs_at + 4 * CHUNK * whole, scales_at + 4 * groups * whole
+        result += native.row_product(Row(address_of(last), inputs_at, scales_at, 1, groups, integer))
+    return result
 
 
 @inline
@@ -113,8 +96,7 @@ def gemm_packed(
     input_memory, (inputs,) = workspace(f32(0), M * (width + of.groups), (True,))
     row_memory, (values, spare, offsets) = workspace(f32(0), width, (True, True, True))
     byte_memory, (last,) = workspace(np.uint8(0), CHUNK, (True,))
-    wide_memory, (accumulators,) = workspace(0.0, 2 * M * cols, (True,))
-    run_memory, working = workspace(f32(0), cols, (True, True))
+    run_memory, (gates, ups, working) = workspace(f32(0), M * cols, (True, True, True))
     scales, sums = row(spare, 0, 0, of.groups), row(inputs, M, width, M * of.groups)
     for m in range(M):
         if of.code_kind == E4M3_CODES:
@@ -146,12 +128,9 @@ def gemm_packed(
                 result = _dot(x, values) if of.code_kind == E4M3_CODES else _nibbles_dot(x, codes_at, last, scales, of)
                 if of.code_kind == INTEGERS:
                     result -= _dot(own_sums, offsets) if given.zero_point else f32(MIDDLE) * _dot(own_sums, scales)
-                accumulators[(2 * m + half) * cols + i] = np.float64(result) * outer
-        for m in range(M):
-            first, second = row(accumulators, 2 * m, cols, count), row(accumulators, 2 * m + 1, cols, count)
-            finish(first, second, m, left, at, epilogue, working)
+                (ups if half else gates)[m * round_up(count, LANES) + i] = result * outer
+        finish(gates, ups, Block(0, left, M, count), at, epilogue, working)
     release(run_memory)
-    release(wide_memory)
     release(byte_memory)
     release(row_memory)
     release(input_memory)
@@ -160,9 +139,12 @@ def gemm_packed(
 @kernel
 def gemm_finish(begin: int, end: int, sums: Any, at: Addresses, epilogue: Epilogue, top: int, left: int) -> None:
     """`sums` is (1, rows, columns) of one panel, or (2, ...) for the gate and up halves."""
-    memory, working = workspace(f32(0), sums.shape[2], (True, True))
+    width = sums.shape[2]
+    memory, (gates, ups, working) = workspace(f32(0), width, (True, True, True))
     for i in range(begin, end):
-        finish(sums[0, i], sums[-1, i], top + i, left, at, epilogue, working)
+        for half in range(epilogue.halves):
+            copy(sums[half, i], ups if half else gates)
+        finish(gates, ups, Block(top + i, left, 1, width), at, epilogue, working)
     release(memory)
 
 

@@ -14,6 +14,7 @@ from onepass.runtime.cpu.rows import KINDS
 
 INTEGER_CODES, FLOAT_CODES, BFLOAT16, FLOAT16 = range(4)  # kinds of operand
 CODES, ACCUMULATORS = -1, -2  # kinds of output, beside the floats of `KINDS`
+STEP = 1024  # elements of K in one sum, where no scale changes along K
 
 
 class Addresses(NamedTuple):
@@ -28,6 +29,15 @@ class Addresses(NamedTuple):
     residual: int
     out: int
     out_scale: int
+
+
+class Block(NamedTuple):
+    """Part of a matrix."""
+
+    top: int
+    left: int
+    height: int
+    width: int
 
 
 class Operand(NamedTuple):
@@ -47,6 +57,8 @@ class Epilogue(NamedTuple):
     gate_kind: int
     residual_kind: int
     out_kind: int
+    residual_itemsize: int
+    out_itemsize: int
     strides: Strides
     encoding: Encoding
 
@@ -80,6 +92,8 @@ def epilogue_of(args: GemmArgs, out: Tensor, strides: Strides) -> Epilogue:
         gate_kind=kind(args.gate),
         residual_kind=kind(args.residual),
         out_kind=CODES if codes else KINDS.get(out.dtype, ACCUMULATORS),
+        residual_itemsize=0 if args.residual is None else args.residual.itemsize,
+        out_itemsize=out.itemsize,
         strides=strides,
         encoding=codes.encoding if codes else Encoding(0.0, 0, 0),
     )

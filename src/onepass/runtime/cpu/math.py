@@ -176,6 +176,12 @@ def copy(_: Any, source: Any, target: Any) -> Any:
     return types.none(source, source), generate
 
 
+@inline
+def round_up(count: int, unit: int) -> int:
+    """`unit` is a power of two."""
+    return count + unit - 1 & -unit
+
+
 SEGMENT = 8192
 
 

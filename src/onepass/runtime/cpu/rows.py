@@ -22,6 +22,7 @@ MODELS = {
 KINDS = {dtype: kind for kind, dtype in enumerate(MODELS)}
 
 _calloc = types.ExternalFunction("calloc", types.intp(types.intp, types.intp))
+_malloc = types.ExternalFunction("malloc", types.intp(types.intp))
 release = types.ExternalFunction("free", types.void(types.intp))
 
 
@@ -44,6 +45,14 @@ def row_at(_: Any, address: Any, model: Any, start: Any, width: Any) -> Any:
         return _view(context, builder, model, address, start, width)
 
     return types.Array(model, 1, "C")(types.intp, model, types.intp, types.intp), generate
+
+
+@intrinsic
+def address_of(_: Any, flat: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
+        return builder.ptrtoint(context.make_array(flat)(context, builder, args[0]).data, cgutils.intp_t)
+
+    return types.intp(flat), generate
 
 
 @intrinsic
@@ -70,6 +79,15 @@ def workspace(model: Any, N: int, wanted: Any) -> Any:
     if memory == 0:
         raise MemoryError
     return memory, _rows_at(memory + 63 & -64, model, size, N, wanted)
+
+
+@inline
+def scratch(size: int) -> tuple[int, int]:
+    """Bytes that are not zeroed. Returns the memory, for `release`, and their address, which starts a cache line."""
+    memory = _malloc(size + 64)
+    if memory == 0:
+        raise MemoryError
+    return memory, memory + 63 & -64
 
 
 @intrinsic

@@ -17,11 +17,12 @@ from onepass.runtime.compat.numba import Kernel, entry_point, fingerprint, teste
 from onepass.runtime.compat.openmp import GOMP_PARALLEL
 from onepass.runtime.cpu import startup
 from onepass.runtime.cpu.pool import in_pool
-from onepass.runtime.cpu.team import team_call
+from onepass.runtime.cpu.team import Split, team_call
 from onepass.runtime.layout import cdiv
 
 _TASK_WORK = 1 << 15  # simple element operations that are worth a task of their own
 _TASKS_PER_THREAD = 4  # evens out threads that start late or meet slow rows
+_TAPERED_TASKS = 32  # that a thread would have, if all were as short as the last
 _REASON = "PyTorch's threads, as far as the work fills them"
 
 
@@ -38,7 +39,7 @@ class _Compiled:
         compat.report_failures()
 
     def parallel(self) -> Callable[..., None]:
-        """A function of `threads, count, step, args` that runs the loop over `range(count)`, `step` at a time.
+        """A function of `split, args` that runs the loop over the whole range.
 
         PyTorch's OpenMP threads spin for milliseconds after each of its ops. Joining their team uses that time, where a
         second pool would fight them for the cores. The pool serves builds with no OpenMP (Windows), and forked
@@ -52,7 +53,8 @@ class _Compiled:
             compat.report_failures()
         return self._parallel
 
-    def _in_pool(self, threads: int, count: int, step: int, args: tuple[Any, ...]) -> None:
+    def _in_pool(self, split: Split, args: tuple[Any, ...]) -> None:
+        threads, count, step, _ = split
         steps = range(0, count, step)
         in_pool(lambda begin: self.serial(begin, min(begin + step, count), *args), steps, min(threads, len(steps)))
 
@@ -87,9 +89,9 @@ class _Job:
             self.code = _compiled(self._loop, args)
         if threads == 1:
             return self.code.serial(0, count, *args)
-        step = cdiv(count, min(self.tasks, threads * _TASKS_PER_THREAD))
+        step, least = (cdiv(count, min(self.tasks, threads * each)) for each in (_TASKS_PER_THREAD, _TAPERED_TASKS))
         # Always the whole team: OpenMP ends and restarts threads whenever a team changes size.
-        self.team = team = _Team(threads, partial(self.code.parallel(), threads, count, step))
+        self.team = team = _Team(threads, partial(self.code.parallel(), Split(threads, count, step, least)))
         return team.start(args)
 
 

@@ -1,0 +1,89 @@
+"""Short forms of the LLVM code that intrinsics emit."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+
+class _BFloat16(ir.Type):
+    """Which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+I8, I16, I32, BF16, F32, F64 = (
+    ir.IntType(8),
+    ir.IntType(16),
+    ir.IntType(32),
+    _BFloat16(),
+    ir.FloatType(),
+    ir.DoubleType(),
+)
+LINE = 64  # bytes in a cache line
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """One of LLVM's intrinsics."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def shuffled(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    """The lanes of `second` are numbered after those of `first`."""
+    order = list(lanes)
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(order)), order))
+
+
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+    return shuffled(builder, one, one, [0] * lanes)
+
+
+def sum_of_lanes(builder: Any, vector: Any) -> Any:
+    add = builder.add if isinstance(vector.type.element, ir.IntType) else builder.fadd
+    while half := vector.type.count // 2:
+        vector = add(*(shuffled(builder, vector, vector, range(start, start + half)) for start in (0, half)))
+    return builder.extract_element(vector, I32(0))
+
+
+def pointer(builder: Any, address: Any, kind: Any, *offsets: Any) -> Any:
+    """`address` is an integer, and `offsets` are in bytes."""
+    found = builder.inttoptr(address, I8.as_pointer())
+    for offset in offsets:
+        found = builder.gep(found, [address.type(offset) if isinstance(offset, int) else offset])
+    return builder.bitcast(found, kind.as_pointer())
+
+
+def load(builder: Any, address: Any, kind: Any, *offsets: Any) -> Any:
+    return builder.load(pointer(builder, address, kind, *offsets), align=1)
+
+
+def store(builder: Any, value: Any, address: Any, *offsets: Any) -> None:
+    builder.store(value, pointer(builder, address, value.type, *offsets), align=1)
+
+
+def times(builder: Any, value: Any, factor: int) -> Any:
+    return builder.mul(value, value.type(factor))
+
+
+def equals(builder: Any, value: Any, constant: int) -> Any:
+    return builder.icmp_signed("==", value, value.type(int(constant)))
+
+
+def least(builder: Any, a: Any, b: Any) -> Any:
+    """Of two signed integers."""
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, with one rounding where the CPU can."""
+    return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+
+def prefetch(builder: Any, target: Any, level: int = 1) -> None:
+    """Into the cache of that level. `target` may point anywhere."""
+    bytes_at = builder.bitcast(target, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), bytes_at, I32(0), I32(4 - level), I32(1))
