@@ -16,9 +16,19 @@ from onepass.quant import cpu as conversions
 from onepass.quant.constants import BLOCK, Group
 from onepass.quant.packed.arguments import Packed
 from onepass.quant.packed.cpu import unpack_into
+from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.pages import expect_writes
 
-_LONGEST_PADDED = 1 << 16
+_LONGEST_PADDED, _FEWEST_UNPADDED = 1 << 16, 32
+
+
+def _are_few(problem: Problem) -> bool:
+    M, K = problem.M, problem.a.K
+    if K > _LONGEST_PADDED:  # a panel would be far larger than a few such rows
+        return M < _FEWEST_UNPADDED
+    if problem.a.kind == INTEGER_CODES:
+        return M <= few_rows.MOST_INTEGER_ROWS and K >= LINE
+    return M <= few_rows.MOST_ROWS
 
 
 def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callable[..., object]:
@@ -27,9 +37,7 @@ def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callabl
     w = operand_of(args.w, strides.w, scaled, Group(*args.w_group))
     M, step = results.out.shape[:-1].numel(), a.group.cols or w.group.cols or STEP
     problem = Problem(M, step, a, w, epilogue_of(args, results.out, strides))
-    few = M <= (few_rows.MOST_INTEGER_ROWS if a.kind == INTEGER_CODES else few_rows.MOST_ROWS)
-    narrow = a.K > _LONGEST_PADDED and problem.epilogue.N < BLOCK  # panels would be far larger than the weight
-    return expect_writes((few_rows if few or narrow else many_rows).bind(args, results, problem), results)
+    return expect_writes((few_rows if _are_few(problem) else many_rows).bind(args, results, problem), results)
 
 
 def scaled_linear(args: GemmArgs, results: GemmResults) -> Callable[..., object]:

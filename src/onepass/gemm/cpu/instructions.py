@@ -1,24 +1,18 @@
-"""The inner loops of the 8-bit GEMMs as LLVM code, for each family of CPUs. Nothing in them saturates.
+"""The instructions that multiply 8-bit codes on each family of CPUs. None of them saturates.
 
 They work on words of 32 bits. Where the CPU multiplies bytes four at a time, a word holds four INT8 codes. Elsewhere it
 holds two, widened to 16 bits, which LLVM multiplies by `pmaddwd` on x86. It holds two FP8 codes as bfloat16 where the
 CPU multiplies those in pairs, and otherwise one float32.
 """
 
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from onepass.runtime.cpu import emit
-from onepass.runtime.cpu.emit import BF16, F32, F64, I8, I16, I32, LINE
-
-TILE_COLS = 6  # rows of weights in a tile, which leaves registers for its inputs and a weight beside the accumulators
-AHEAD = 2048  # bytes. Rows of weights follow one another, so the work on each hides the wait for the next.
-UNFINISHED, ROUNDED, RAW = range(3)  # how a block of K leaves the totals: as float64, float32 or int32
+from onepass.runtime.cpu.emit import BF16, I8, I16, I32
 
 
 class InstructionSet(NamedTuple):
@@ -67,15 +61,14 @@ FLOATS = [
     InstructionSet(None, np.float32, 4, 2),
 ]
 # It flushes subnormals, but no FP8 value or product is one in these types.
-BFLOAT16_PAIRS = InstructionSet("+avx512bf16", np.uint16, 16, 4, "llvm.x86.avx512bf16.dpbf16ps.512")
-FP8 = [BFLOAT16_PAIRS, *FLOATS]
+FP8 = [InstructionSet("+avx512bf16", np.uint16, 16, 4, "llvm.x86.avx512bf16.dpbf16ps.512"), *FLOATS]
 
 
 def best(choices: Sequence[InstructionSet], features: Collection[str]) -> InstructionSet:
     return next(each for each in choices if each.feature is None or each.feature in features)
 
 
-def add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, second: Any) -> Any:
+def _add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, second: Any) -> Any:
     """To each lane of `total`, those of the elements in that word of the two registers."""
     if chosen.element is np.float32:
         return emit.fused(builder, *(builder.bitcast(each, total.type) for each in (first, second)), total)
@@ -89,201 +82,5 @@ def add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, s
     return emit.call(builder, chosen.dot, total.type, total, *(builder.bitcast(x, operand) for x in (first, second)))
 
 
-def _accumulate(builder: Any, chosen: InstructionSet, variable: Any, first: Any, second: Any) -> None:
-    builder.store(add_products(builder, chosen, builder.load(variable), first, second), variable)
-
-
-class Dots(NamedTuple):
-    """Every row of some weights times every row of the input."""
-
-    inputs: Any  # rows of K elements, each padded to a multiple of LINE
-    rows: Any
-    weights: Any  # INT8 codes
-    cols: Any
-    weight_stride: Any
-    K: Any
-    step: Any  # elements in a block of K, which is a multiple of LINE
-    sums: Any  # receives float64 of shape (cols, blocks, rows)
-
-
-def dots(builder: Any, chosen: InstructionSet, dots: Dots) -> None:
-    size = dots.K.type
-    stride = emit.times(builder, builder.and_(builder.add(dots.K, size(LINE - 1)), size(-LINE)), chosen.itemsize)
-    written = cgutils.alloca_once_value(builder, size(0))
-    with (
-        cgutils.for_range(builder, dots.cols) as col,
-        cgutils.for_range_slice(builder, size(0), dots.K, dots.step) as (begin, _),
-        cgutils.for_range(builder, dots.rows) as row,
-    ):
-        codes = builder.add(dots.weights, builder.mul(col.index, dots.weight_stride))
-        inputs = builder.add(dots.inputs, builder.mul(row.index, stride))
-        total = _dot(builder, chosen, inputs, codes, begin, emit.least(builder, builder.add(begin, dots.step), dots.K))
-        emit.store(builder, builder.sitofp(total, F64), dots.sums, offset := builder.load(written))
-        builder.store(builder.add(offset, size(8)), written)
-
-
-def _dot(builder: Any, chosen: InstructionSet, inputs: Any, codes: Any, begin: Any, end: Any) -> Any:
-    """Over the elements from `begin` to `end`."""
-    total, excess = (cgutils.alloca_once_value(builder, chosen.words(None)) for _ in range(2))
-    size, element, count = end.type, ir.IntType(8 * chosen.itemsize), 4 * chosen.lanes // chosen.itemsize
-    whole = builder.and_(end, size(-LINE))
-    with cgutils.for_range_slice(builder, begin, whole, size(LINE)) as (k, _):
-        emit.prefetch(builder, emit.pointer(builder, codes, I8, k, AHEAD), level=2)
-        along = emit.times(builder, k, chosen.itemsize)
-        for i in range(0, LINE, count):
-            values = emit.load(builder, inputs, chosen.words, along, i * chosen.itemsize)
-            weights = emit.load(builder, codes, ir.VectorType(I8, count), k, i)
-            weights = builder.bitcast(builder.sext(weights, ir.VectorType(element, count)), chosen.words)
-            _accumulate(builder, chosen, total, builder.xor(weights, chosen.offsets), values)
-            if chosen.offset:
-                _accumulate(builder, chosen, excess, chosen.offsets, values)
-    result = emit.sum_of_lanes(builder, builder.sub(builder.load(total), builder.load(excess)))
-    result = cgutils.alloca_once_value(builder, result)
-    with cgutils.for_range_slice(builder, whole, end, size(1)) as (k, _):
-        pair = (
-            emit.load(builder, inputs, element, emit.times(builder, k, chosen.itemsize)),
-            emit.load(builder, codes, I8, k),
-        )
-        builder.store(builder.add(builder.load(result), builder.mul(*(builder.sext(x, I32) for x in pair))), result)
-    return builder.load(result)
-
-
-class Square(NamedTuple):
-    """`lanes` rows of `lanes` words. The strides are in bytes."""
-
-    source: Any
-    source_stride: Any
-    target: Any
-    target_stride: Any
-    flipped: Any  # the bits to flip in each word
-
-
-def transpose(builder: Any, chosen: InstructionSet, square: Square) -> None:
-    lanes, flipped = chosen.lanes, emit.broadcast(builder, builder.trunc(square.flipped, I32), chosen.lanes)
-    starts = (emit.times(builder, square.source_stride, index) for index in range(lanes))
-    rows = [builder.xor(emit.load(builder, square.source, chosen.words, start), flipped) for start in starts]
-    apart = 1
-    while apart < lanes:  # each round exchanges one bit of a word's row with that bit of its column
-        lower = [lane - apart + lanes if lane & apart else lane for lane in range(lanes)]
-        for index in (index for index in range(lanes) if not index & apart):
-            pair = rows[index], rows[index + apart]
-            rows[index] = emit.shuffled(builder, *pair, lower)
-            rows[index + apart] = emit.shuffled(builder, *pair, [lane + apart for lane in lower])
-        apart *= 2
-    for index, row in enumerate(rows):
-        emit.store(builder, row, square.target, emit.times(builder, square.target_stride, index))
-
-
-class Tile(NamedTuple):
-    """TILE_COLS columns of the result, each with a row of the input in every lane. Strides are in bytes."""
-
-    panel: Any  # for each word of K, that word of `rows` inputs
-    vectors: Any  # how many of a column's registers are in use
-    weights: Any  # TILE_COLS rows
-    weight_stride: Any
-    depth: Any  # elements of K. The weights are read in whole multiples of LINE, and are zero after these.
-    ahead: Any  # the stored codes of the next tile, which are prefetched meanwhile
-    ahead_stride: Any
-    excess: Any  # a register for each column: what the inputs' offset adds to its sums
-    fresh: Any  # nonzero if the weights are new, so that the excess is yet to be found
-    sums: Any  # receives TILE_COLS columns of `rows` words
-
-
-def multiply_tile(builder: Any, chosen: InstructionSet, tile: Tile) -> None:
-    for vectors in range(1, chosen.vectors + 1):
-        with builder.if_then(emit.equals(builder, tile.vectors, vectors)):
-            _multiply_vectors(builder, chosen, tile, vectors)
-
-
-def _begin_line(builder: Any, chosen: InstructionSet, tile: Tile, k: Any) -> None:
-    """What is done once for each line of fresh weights."""
-    for col in range(TILE_COLS):
-        ahead = emit.pointer(builder, tile.ahead, I8, emit.times(builder, tile.ahead_stride, col), k)
-        emit.prefetch(builder, ahead, level=2)
-        start, excess = emit.times(builder, tile.weight_stride, col), _excess_at(builder, chosen, tile, col)
-        if chosen.itemsize == 1:  # they are read in place
-            emit.prefetch(builder, emit.pointer(builder, tile.weights, I8, start, k, LINE))
-        for i in range(0, LINE if chosen.offset else 0, 4 * chosen.lanes):
-            weights = emit.load(builder, tile.weights, chosen.words, start, k, i)
-            _accumulate(builder, chosen, excess, chosen.offsets, weights)
-
-
-def _excess_at(builder: Any, chosen: InstructionSet, tile: Tile, col: int) -> Any:
-    return emit.pointer(builder, tile.excess, chosen.words, 4 * chosen.lanes * col)
-
-
-def _multiply_vectors(builder: Any, chosen: InstructionSet, tile: Tile, vectors: int) -> None:
-    lanes, size, fresh = chosen.lanes, tile.depth.type, cgutils.as_bool_bit(builder, tile.fresh)
-    zeros = ir.VectorType(I32 if chosen.integer else F32, lanes)(None)
-    totals = [[cgutils.alloca_once_value(builder, zeros) for _ in range(vectors)] for _ in range(TILE_COLS)]
-    with builder.if_then(fresh):
-        for col in range(TILE_COLS if chosen.offset else 0):
-            builder.store(zeros, _excess_at(builder, chosen, tile, col))
-    with cgutils.for_range_slice(builder, size(0), tile.depth, size(LINE)) as (k, _):
-        with builder.if_then(fresh):
-            _begin_line(builder, chosen, tile, k)
-        end = emit.least(builder, builder.add(k, size(LINE)), tile.depth)
-        begin, end = (emit.times(builder, each, chosen.itemsize) for each in (k, end))
-        with cgutils.for_range_slice(builder, begin, end, size(4)) as (along, _):
-            down = emit.times(builder, along, chosen.rows)
-            inputs = [emit.load(builder, tile.panel, chosen.words, down, 4 * lanes * i) for i in range(vectors)]
-            for col, own in enumerate(totals):
-                word = emit.load(builder, tile.weights, I32, emit.times(builder, tile.weight_stride, col), along)
-                for total, values in zip(own, inputs, strict=True):
-                    _accumulate(builder, chosen, total, values, emit.broadcast(builder, word, lanes))
-    for col, own in enumerate(totals):
-        sums = [builder.load(total) for total in own]
-        if chosen.offset:
-            excess = emit.sum_of_lanes(builder, builder.load(_excess_at(builder, chosen, tile, col)))
-            sums = [builder.sub(each, emit.broadcast(builder, excess, lanes)) for each in sums]
-        for vector, each in enumerate(sums):
-            emit.store(builder, each, tile.sums, 4 * (col * chosen.rows + vector * lanes))
-
-
-class Scaling(NamedTuple):
-    """What becomes of a tile's sums over one block of K."""
-
-    sums: Any
-    vectors: Any
-    input_scales: Any  # float64 for each row
-    weight_scales: Any  # and for each column
-    accumulators: Any  # float64, laid out as the sums are
-    first: Any  # 1 for the first block, which finds nothing in the accumulators; otherwise 0
-    ending: Any  # after the last block, the totals take the place of the sums
-
-
-def scale_tile(builder: Any, chosen: InstructionSet, scaling: Scaling) -> None:
-    lanes = chosen.lanes // 2  # a register of float64
-    doubles, floats, words = (ir.VectorType(kind, lanes) for kind in (F64, F32, I32))
-    widen, stored = (builder.sitofp, words) if chosen.integer else (builder.fpext, floats)
-
-    def scale(first: bool, finish: Callable[[Any], Any] | None) -> None:
-        with cgutils.for_range(builder, emit.times(builder, scaling.vectors, 2)) as loop:
-            narrow, wide = (emit.times(builder, loop.index, size * lanes) for size in (4, 8))
-            input_scales = emit.load(builder, scaling.input_scales, doubles, wide)
-            for col, weight_scale in enumerate(weight_scales):
-                sums = emit.pointer(builder, scaling.sums, stored, narrow, 4 * col * chosen.rows)
-                total = emit.pointer(builder, scaling.accumulators, doubles, wide, 8 * col * chosen.rows)
-                scaled = builder.fmul(widen(builder.load(sums, align=4), doubles), input_scales)  # which is exact
-                added = emit.fused(
-                    builder, scaled, weight_scale, doubles(None) if first else builder.load(total, align=8)
-                )
-                if finish is None:
-                    builder.store(added, total, align=8)
-                else:
-                    builder.store(builder.bitcast(finish(added), stored), sums, align=4)
-
-    weight_scales = [
-        emit.broadcast(builder, emit.load(builder, scaling.weight_scales, F64, 8 * col), lanes)
-        for col in range(TILE_COLS)
-    ]
-    endings = {
-        UNFINISHED: None,
-        ROUNDED: lambda total: builder.fptrunc(total, floats),
-        RAW: lambda total: builder.fptosi(total, words),
-    }
-    for first, (ending, finish) in itertools.product((False, True), endings.items()):
-        with builder.if_then(
-            builder.and_(emit.equals(builder, scaling.first, first), emit.equals(builder, scaling.ending, ending))
-        ):
-            scale(first, finish)
+def accumulate(builder: Any, chosen: InstructionSet, variable: Any, first: Any, second: Any) -> None:
+    builder.store(_add_products(builder, chosen, builder.load(variable), first, second), variable)

@@ -13,9 +13,9 @@ import torch
 from onepass.gemm.arguments import GemmArgs, GemmResults
 from onepass.gemm.cpu import native
 from onepass.gemm.cpu.epilogue import finish
-from onepass.gemm.cpu.instructions import RAW, ROUNDED, TILE_COLS, UNFINISHED, Scaling, Square, Tile
-from onepass.gemm.cpu.operand import read_block, scale_of
+from onepass.gemm.cpu.operand import read_block, read_scales
 from onepass.gemm.cpu.problem import ACCUMULATORS, FLOAT_CODES, INTEGER_CODES, STEP, Addresses, Block, Operand, Problem
+from onepass.gemm.cpu.tiles import RAW, ROUNDED, TILE_COLS, UNFINISHED, Scaling, Square, Tile
 from onepass.quant.constants import BLOCK
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import LINE
@@ -63,20 +63,20 @@ def _pack(spare: Any, buffers: _Buffers, at: Addresses, a: Operand, step: int, t
                 native.transpose(element, Square(source + i, _RUN * itemsize, target, 4 * rows, offset * 0x01010101))
     for block in range((a.K + step - 1) // step):
         scales = row_at(buffers.input_scales, 0.0, block * _MOST_ITEM_ROWS, height)
-        for m in range(height):
-            scales[m] = scale_of(at.a_scale, a, top + m, block * step)
+        read_scales(scales, at.a_scale, a, top, block * step)
 
 
 @outline
 def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, part: Block, sums: int) -> None:
     """Fill `sums` with the scaled totals of `part`: for each panel, its columns one after another."""
     w, step, (lanes, rows, itemsize, _) = problem.w, problem.step, native.sizes_of(element)
-    scales = row_at(buffers.weight_scales, 0.0, 0, TILE_COLS)
     final = RAW if problem.epilogue.out_kind == ACCUMULATORS else ROUNDED
     for block in range(max((w.K + step - 1) // step, 1)):
         k = block * step
         depth = min(step, w.K - k)
         first, last = np.intp(k == 0), np.intp(k + depth == w.K)
+        if depth and (first or w.group.cols):
+            read_scales(row_at(buffers.weight_scales, 0.0, 0, part.width), at.w_scale, w, part.left, k)
         for n in range(0, part.width, TILE_COLS):
             taken = Block(part.left + n, k, min(TILE_COLS, part.width - n), depth)
             if itemsize == 1 and taken.height == TILE_COLS and depth % LINE == 0:
@@ -84,8 +84,6 @@ def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, 
             else:
                 weights, stride = buffers.weights, STEP * itemsize + LINE
                 read_block(element, weights, stride, at.w, w, taken)
-            for i in range(taken.height if depth else 0):
-                scales[i] = scale_of(at.w_scale, w, taken.top + i, k)
             if n + TILE_COLS < part.width:
                 ahead = at.w + (taken.top + TILE_COLS) * w.stride + k
             else:
@@ -100,7 +98,13 @@ def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, 
                 native.multiply_tile(element, tile)
                 by_row = buffers.input_scales + 8 * (block * _MOST_ITEM_ROWS + m)
                 scaling = Scaling(
-                    own, vectors, by_row, buffers.weight_scales, accumulators, first, final if last else UNFINISHED
+                    own,
+                    vectors,
+                    by_row,
+                    buffers.weight_scales + 8 * n,
+                    accumulators,
+                    first,
+                    final if last else UNFINISHED,
                 )
                 native.scale_tile(element, scaling)
 
@@ -124,7 +128,9 @@ def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: 
     panel_memory, panels = scratch((item.rows + rows - 1) // rows * panel_bytes)
     sum_memory, sums = scratch(16 * item_size)  # a word for each half, and a float64 accumulator
     row_memory, (spare,) = workspace(element, max(lanes * _RUN, TILE_COLS * (STEP + LINE)), (True,))
-    scale_memory, (by_row, by_column, excess) = workspace(0.0, blocks * _MOST_ITEM_ROWS, (True, True, True))
+    scale_memory, (by_row, by_column, excess) = workspace(
+        0.0, max(blocks * _MOST_ITEM_ROWS, _MOST_ITEM_COLS), (True, True, True)
+    )
     strip_memory, (gates, ups, working) = workspace(f32(0), lanes * item.cols, (True, True, True))
     buffers = _Buffers(
         panels,

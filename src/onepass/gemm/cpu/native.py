@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from onepass.gemm.cpu import instructions, nibbles
+from onepass.gemm.cpu import dots, instructions, nibbles, tiles
 from onepass.runtime.compat.numba import COMPILER
 from onepass.runtime.cpu.math import by_type
 
@@ -58,7 +58,7 @@ def row_product(_: Any, row: Any) -> Any:
     return types.float32(row), generate
 
 
-dots = _taking_a_record(instructions.dots)
-transpose = _taking_a_record(instructions.transpose)
-multiply_tile = _taking_a_record(instructions.multiply_tile)
-scale_tile = _taking_a_record(instructions.scale_tile)
+multiply_rows = _taking_a_record(dots.multiply_rows)
+transpose = _taking_a_record(tiles.transpose)
+multiply_tile = _taking_a_record(tiles.multiply_tile)
+scale_tile = _taking_a_record(tiles.scale_tile)

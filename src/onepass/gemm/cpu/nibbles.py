@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from onepass.gemm.cpu.instructions import AHEAD
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import F32, I8, I32, LINE
 from onepass.runtime.cpu.lanes import LANES
 
 CHUNK = 8 * LANES  # codes in a vector of words, which is a cache line
+_AHEAD = 2048  # bytes. Rows follow one another, so the work on each hides the wait for the next.
 _WORDS, _FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
 _E2M1_SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 _INTEGER_VALUES, _E2M1_VALUES = [float(code) for code in range(16)], _E2M1_SIZES + [-size for size in _E2M1_SIZES]
@@ -71,7 +71,7 @@ def row_product(builder: Any, by_table: bool, row: Row) -> Any:
         wanted = builder.and_(emit.equals(builder, row.integer, integer), emit.equals(builder, row.groups, groups))
         with builder.if_then(wanted), cgutils.for_range(builder, row.chunks) as loop:
             along = emit.times(builder, loop.index, LINE)
-            emit.prefetch(builder, emit.pointer(builder, row.codes, I8, along, AHEAD), level=2)
+            emit.prefetch(builder, emit.pointer(builder, row.codes, I8, along, _AHEAD), level=2)
             inputs = builder.add(row.inputs, emit.times(builder, loop.index, 4 * CHUNK))
             sums = _chunk(builder, by_table, integer, emit.load(builder, row.codes, _WORDS, along), inputs)
             scales = emit.load(

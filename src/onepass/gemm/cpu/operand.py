@@ -8,6 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from onepass.gemm.cpu.problem import BFLOAT16, FLOAT_CODES, INTEGER_CODES, Block, Operand
+from onepass.quant.constants import ROW
 from onepass.quant.cpu_math import decode, scale_at
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import I8, LINE
@@ -69,9 +70,12 @@ def read_block(element: Any, target: int, stride: int, address: int, of: Operand
         _read_row(row(padded, 0, 0, block.width), address, of, (block.top + r) * of.stride + block.left)
 
 
-@inline
-def scale_of(address: int, of: Operand, m: int, k: int) -> float:
-    """In float64, where the product of two scales is exact."""
-    if not of.scaled:
-        return 1.0
-    return np.float64(scale_at(row_at(address, f32(0), 0, 0), m, k, of.K, of.group))
+@outline
+def read_scales(target: Any, address: int, of: Operand, top: int, k: int) -> None:
+    """Of the rows from `top` on, at column `k`. In float64, where the product of two scales is exact."""
+    stored = row_at(address, f32(0), 0, 0)
+    if of.scaled and of.group == ROW:
+        widen_run(row(stored, top, 1, len(target)), target)
+    else:
+        for i in range(len(target)):
+            target[i] = scale_at(stored, top + i, k, of.K, of.group) if of.scaled else f32(1)

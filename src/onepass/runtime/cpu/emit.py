@@ -42,11 +42,16 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     return shuffled(builder, one, one, [0] * lanes)
 
 
-def sum_of_lanes(builder: Any, vector: Any) -> Any:
+def halved(builder: Any, vector: Any, lanes: int) -> Any:
+    """Add its two halves, until `lanes` are left."""
     add = builder.add if isinstance(vector.type.element, ir.IntType) else builder.fadd
-    while half := vector.type.count // 2:
+    while (half := vector.type.count // 2) >= lanes:
         vector = add(*(shuffled(builder, vector, vector, range(start, start + half)) for start in (0, half)))
-    return builder.extract_element(vector, I32(0))
+    return vector
+
+
+def sum_of_lanes(builder: Any, vector: Any) -> Any:
+    return builder.extract_element(halved(builder, vector, 1), I32(0))
 
 
 def pointer(builder: Any, address: Any, kind: Any, *offsets: Any) -> Any:

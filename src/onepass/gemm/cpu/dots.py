@@ -1,0 +1,76 @@
+"""The inner loop of the INT8 GEMM of a few rows, as LLVM code. Its lanes run along K."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from onepass.gemm.cpu.instructions import InstructionSet, accumulate
+from onepass.runtime.cpu import emit
+from onepass.runtime.cpu.emit import I8, LINE
+
+DOT_COLS = 4  # rows of weights that are read together
+
+
+class Dots(NamedTuple):
+    """Up to DOT_COLS rows of weights times some rows of the input, over a block of K. Strides are in bytes.
+
+    The weights are read in whole lines, of which the last moves back to end with the row. The inputs must match that.
+    """
+
+    inputs: Any
+    input_stride: Any
+    rows: Any
+    weights: Any  # INT8 codes, to which the instructions' offset is added
+    weight_stride: Any
+    cols: Any
+    begin: Any  # a multiple of LINE
+    end: Any
+    sums: Any  # receives DOT_COLS int32 for each row
+    sum_stride: Any
+
+
+def multiply_rows(builder: Any, chosen: InstructionSet, dots: Dots) -> None:
+    size = dots.rows.type
+    with cgutils.for_range_slice(builder, size(0), dots.rows, size(chosen.vectors)) as (top, _):
+        height = emit.least(builder, builder.sub(dots.rows, top), size(chosen.vectors))
+        inputs = builder.add(dots.inputs, builder.mul(top, dots.input_stride))
+        part = dots._replace(inputs=inputs, sums=builder.add(dots.sums, builder.mul(top, dots.sum_stride)))
+        for rows in range(1, chosen.vectors + 1):
+            with builder.if_then(emit.equals(builder, height, rows)):
+                _in_registers(builder, chosen, part, rows)
+
+
+def _in_registers(builder: Any, chosen: InstructionSet, dots: Dots, rows: int) -> None:
+    size, count = dots.end.type, 4 * chosen.lanes // chosen.itemsize
+    stored, wide = ir.VectorType(I8, count), ir.VectorType(ir.IntType(8 * chosen.itemsize), count)
+    totals = [[cgutils.alloca_once_value(builder, chosen.words(None)) for _ in range(DOT_COLS)] for _ in range(rows)]
+    last_col, last_line = builder.sub(dots.cols, size(1)), builder.sub(dots.end, size(LINE))
+    starts = [builder.mul(emit.least(builder, size(col), last_col), dots.weight_stride) for col in range(DOT_COLS)]
+    ahead = emit.times(builder, dots.weight_stride, DOT_COLS)
+    with cgutils.for_range_slice(builder, dots.begin, dots.end, size(LINE)) as (k, _):
+        line = builder.add(dots.weights, emit.least(builder, k, last_line))
+        inputs = builder.add(dots.inputs, emit.times(builder, k, chosen.itemsize))
+        for start in starts:
+            emit.prefetch(builder, emit.pointer(builder, line, I8, start, ahead), level=2)
+        for i in range(0, LINE, count):
+            downs = (emit.times(builder, dots.input_stride, row) for row in range(rows))
+            values = [emit.load(builder, inputs, chosen.words, down, i * chosen.itemsize) for down in downs]
+            for col, start in enumerate(starts):
+                weights = builder.bitcast(builder.sext(emit.load(builder, line, stored, start, i), wide), chosen.words)
+                for own, each in zip(totals, values, strict=True):
+                    accumulate(builder, chosen, own[col], builder.xor(weights, chosen.offsets), each)
+    for row, own in enumerate(totals):
+        sums = _sums_of_lanes(builder, [builder.load(total) for total in own])
+        emit.store(builder, sums, dots.sums, emit.times(builder, dots.sum_stride, row))
+
+
+def _sums_of_lanes(builder: Any, vectors: list[Any]) -> Any:
+    """Of four vectors, as one of four lanes. The first two rounds move no lane out of its 128 bits."""
+
+    def folded(first: Any, second: Any, width: int) -> Any:
+        lanes = first.type.count
+        lower = [lane - width + lanes if lane & width else lane for lane in range(lanes)]
+        return builder.add(*(emit.shuffled(builder, first, second, [i + up for i in lower]) for up in (0, width)))
+
+    return emit.halved(builder, folded(folded(*vectors[:2], 1), folded(*vectors[2:], 1), 2), DOT_COLS)
