@@ -9,15 +9,15 @@ from onepass.gemm.arguments import GemmArgs, GemmResults
 from onepass.gemm.cpu import native
 from onepass.gemm.cpu.dots import DOT_COLS, Dots
 from onepass.gemm.cpu.epilogue import finish
-from onepass.gemm.cpu.operand import decode_run, read_block, read_scales
+from onepass.gemm.cpu.operand import decode_run, dot, read_block, read_scales
 from onepass.gemm.cpu.problem import ACCUMULATORS, INTEGER_CODES, Addresses, Block, Problem
 from onepass.quant.constants import BLOCK
-from onepass.quant.cpu_math import code_model, decode
+from onepass.quant.cpu_math import code_model
 from onepass.quant.formats import format_of
 from onepass.runtime.cpu.compile import kernel
-from onepass.runtime.cpu.emit import LINE
+from onepass.runtime.cpu.emit import AHEAD, LINE
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import add_any_order, by_type, f32, float_of, fma, i32, inline, outline, round_up, row
+from onepass.runtime.cpu.math import by_type, f32, float_of, fma, i32, outline, round_up, row
 from onepass.runtime.cpu.rows import address_of, release, row_at, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
@@ -31,14 +31,6 @@ class _Models(NamedTuple):
     input: Any  # as it is multiplied
     code: Any  # of the weights
     sum: Any
-
-
-@inline
-def _dot(values: Any, weights: Any, mantissa: int) -> Any:
-    total = f32(0)
-    for k in range(len(weights)):
-        total = add_any_order(total, values[k] * decode(weights[k], mantissa))
-    return total
 
 
 @by_type
@@ -68,10 +60,14 @@ def _multiply(sums: Any, inputs: Any, weights: Any, width: Any, problem: Any, sp
     def integers(sums: Any, inputs: Any, weights: Any, width: int, problem: Problem, spare: Any) -> None:
         M, step, w, padded = problem.M, problem.step, problem.w, round_up(width, LANES)
         source, stride = address_of(inputs), round_up(w.K, LINE) * inputs.itemsize
-        for n in range(0, width, DOT_COLS):
+        run = round_up(width, DOT_COLS) // DOT_COLS  # memory is quickest when each stream of addresses is unbroken
+        apart, last = run * w.stride, address_of(weights) + (width - 1) * w.stride
+        for n in range(run):
             codes, target = address_of(weights) + n * w.stride, address_of(sums) + 4 * n
+            ahead = AHEAD if n * w.stride + AHEAD < apart else AHEAD + (DOT_COLS - 1) * apart  # in the next item
             for k in range(0, w.K, step):
-                dots = Dots(source, stride, M, codes, w.stride, width - n, k, min(k + step, w.K), target, 4 * padded)
+                stop = min(k + step, w.K)
+                dots = Dots(source, stride, M, codes, apart, last, ahead, k, stop, target, 4 * padded, 4 * run)
                 native.multiply_rows(inputs[0], dots)
                 target += 4 * M * padded
 
@@ -85,7 +81,7 @@ def _multiply(sums: Any, inputs: Any, weights: Any, width: Any, problem: Any, sp
                     decode_run(codes, decoded, w.mantissa)
                 for m in range(M):
                     values = row(inputs, m * round_up(w.K, LINE) + k, 1, depth)
-                    total = _dot(values, decoded, 0) if M > 1 else _dot(values, codes, w.mantissa)
+                    total = dot(values, decoded, 0) if M > 1 else dot(values, codes, w.mantissa)
                     sums[(block * M + m) * padded + n] = total
 
     return floats if inputs.dtype == types.float32 else integers

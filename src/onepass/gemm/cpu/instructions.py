@@ -60,15 +60,16 @@ FLOATS = [
     InstructionSet("+neon", np.float32, 4, 4),
     InstructionSet(None, np.float32, 4, 2),
 ]
-# It flushes subnormals, but no FP8 value or product is one in these types.
-FP8 = [InstructionSet("+avx512bf16", np.uint16, 16, 4, "llvm.x86.avx512bf16.dpbf16ps.512"), *FLOATS]
+# It flushes subnormals, but no FP8 value or product is one in bfloat16 or float32.
+BFLOAT16_PAIRS = InstructionSet("+avx512bf16", np.uint16, 16, 4, "llvm.x86.avx512bf16.dpbf16ps.512")
+FP8 = [BFLOAT16_PAIRS, *FLOATS]
 
 
 def best(choices: Sequence[InstructionSet], features: Collection[str]) -> InstructionSet:
     return next(each for each in choices if each.feature is None or each.feature in features)
 
 
-def _add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, second: Any) -> Any:
+def add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, second: Any) -> Any:
     """To each lane of `total`, those of the elements in that word of the two registers."""
     if chosen.element is np.float32:
         return emit.fused(builder, *(builder.bitcast(each, total.type) for each in (first, second)), total)
@@ -83,4 +84,4 @@ def _add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, 
 
 
 def accumulate(builder: Any, chosen: InstructionSet, variable: Any, first: Any, second: Any) -> None:
-    builder.store(_add_products(builder, chosen, builder.load(variable), first, second), variable)
+    builder.store(add_products(builder, chosen, builder.load(variable), first, second), variable)

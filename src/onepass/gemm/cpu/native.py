@@ -3,7 +3,7 @@
 A kernel is compiled for the type of the elements that it multiplies, which tells the choices apart.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numba
@@ -20,8 +20,9 @@ FEATURES = COMPILER.cpu_features.split(",")
 INTEGERS, FP8, FLOATS = (
     instructions.best(each, FEATURES) for each in (instructions.INTEGERS, instructions.FP8, instructions.FLOATS)
 )
-NIBBLES_BY_TABLE = "+avx512f" in FEATURES
+HAS_PAIRS = FP8 == instructions.BFLOAT16_PAIRS
 _BY_ELEMENT = {numba.from_dtype(np.dtype(each.element)): each for each in (INTEGERS, FP8, FLOATS)}
+_WAYS = {types.float32: nibbles.way_for_any_input(FEATURES), types.uint16: nibbles.PAIRS}
 
 
 class Sizes(NamedTuple):
@@ -39,26 +40,22 @@ def sizes_of(element: Any) -> Any:
     return lambda element: Sizes(lanes, rows, itemsize, offset)
 
 
-def _taking_a_record(emitter: Callable[..., None]) -> Any:
+def _taking_a_record(emitter: Callable[..., Any], choices: Mapping[Any, Any], result: Any = types.void) -> Any:
+    """A function of an element, whose type is a key of `choices`, and of the emitter's record of integers."""
+
     @intrinsic
     def run(_: Any, element: Any, record: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            emitter(builder, _BY_ELEMENT[element], record.instance_class(*cgutils.unpack_tuple(builder, args[1])))
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emitter(builder, choices[element], record.instance_class(*cgutils.unpack_tuple(builder, args[1])))
 
-        return types.void(element, record), generate
+        return result(element, record), generate
 
     return run
 
 
-@intrinsic
-def row_product(_: Any, row: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return nibbles.row_product(builder, NIBBLES_BY_TABLE, nibbles.Row(*cgutils.unpack_tuple(builder, args[0])))
-
-    return types.float32(row), generate
-
-
-multiply_rows = _taking_a_record(dots.multiply_rows)
-transpose = _taking_a_record(tiles.transpose)
-multiply_tile = _taking_a_record(tiles.multiply_tile)
-scale_tile = _taking_a_record(tiles.scale_tile)
+multiply_rows = _taking_a_record(dots.multiply_rows, _BY_ELEMENT)
+transpose = _taking_a_record(tiles.transpose, _BY_ELEMENT)
+multiply_tile = _taking_a_record(tiles.multiply_tile, _BY_ELEMENT)
+scale_tile = _taking_a_record(tiles.scale_tile, _BY_ELEMENT)
+arrange = _taking_a_record(nibbles.arrange, _WAYS)
+row_product = _taking_a_record(nibbles.row_product, _WAYS, types.float32)

@@ -1,34 +1,67 @@
 """The sum of products over a row of 4-bit codes, as LLVM code.
 
 A lane holds a word of eight codes, so that none moves between lanes and all of a lane's share one scale. With AVX-512
-a permutation looks codes up in a table of their values. Elsewhere they are decoded by arithmetic.
+a permutation looks codes up in a table of their values, which are bfloat16 where the CPU multiplies those in pairs and
+the input allows it. Elsewhere they are decoded by arithmetic.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
+from onepass.gemm.cpu.instructions import BFLOAT16_PAIRS, add_products
 from onepass.runtime.cpu import emit
-from onepass.runtime.cpu.emit import F32, I8, I32, LINE
+from onepass.runtime.cpu.emit import AHEAD, F32, I8, I16, I32, LINE
 from onepass.runtime.cpu.lanes import LANES
 
 CHUNK = 8 * LANES  # codes in a vector of words, which is a cache line
-_AHEAD = 2048  # bytes. Rows follow one another, so the work on each hides the wait for the next.
-_WORDS, _FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
+ARITHMETIC, TABLE, PAIRS = range(3)  # ways to decode
+_WORDS, _FLOATS, _HALVES = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES), ir.VectorType(I16, 2 * LANES)
 _E2M1_SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 _INTEGER_VALUES, _E2M1_VALUES = [float(code) for code in range(16)], _E2M1_SIZES + [-size for size in _E2M1_SIZES]
+
+
+def way_for_any_input(features: Collection[str]) -> int:
+    return TABLE if "+avx512f" in features else ARITHMETIC
+
+
+class Inputs(NamedTuple):
+    """A row of float32, in whole chunks, and where it goes."""
+
+    source: Any
+    target: Any
+    chunks: Any
+    integer: Any  # 1 for INT4, and 0 for e2m1
 
 
 class Row(NamedTuple):
     """Addresses and counts. All three rows are read in whole chunks."""
 
     codes: Any
-    inputs: Any  # for each chunk, a vector for the first code of every word, one for the second, and so on
+    inputs: Any  # as `arrange` leaves them
     scales: Any  # float32
     chunks: Any
     groups: Any  # in a chunk: 1, 2, 4 or 8
-    integer: Any  # 1 for INT4, and 0 for e2m1
+    integer: Any
+
+
+def arrange(builder: Any, way: int, inputs: Inputs) -> None:
+    """For each chunk, a vector for the first code of every word or half word, one for the second, and so on."""
+    floats, integer = ir.VectorType(F32, CHUNK), cgutils.as_bool_bit(builder, inputs.integer)
+    with cgutils.for_range(builder, inputs.chunks) as loop:
+        values = emit.load(builder, inputs.source, floats, emit.times(builder, loop.index, 4 * CHUNK))
+        if way == PAIRS:
+            top = builder.lshr(builder.bitcast(values, words := ir.VectorType(I32, CHUNK)), _each(words, 16))
+            values, in_lane = builder.trunc(top, ir.VectorType(I16, CHUNK)), 4
+        else:
+            in_lane = 8
+        if way == ARITHMETIC:
+            factors = floats([1.0 if k % 8 == 7 else 16.0 ** -(k % 8) for k in range(CHUNK)])
+            values = builder.select(integer, builder.fmul(values, factors), values)
+        arranged = emit.shuffled(builder, values, values, sorted(range(CHUNK), key=lambda k: k % in_lane))
+        emit.store(builder, arranged, inputs.target, emit.times(builder, loop.index, LINE * in_lane))
 
 
 def _each(kind: Any, value: float) -> Any:
@@ -51,11 +84,24 @@ def _e2m1(builder: Any, words: Any, i: int) -> Any:
     return builder.bitcast(builder.or_(size, builder.and_(top, _each(_WORDS, -(1 << 31)))), _FLOATS)
 
 
-def _chunk(builder: Any, by_table: bool, integer: bool, words: Any, inputs: Any) -> Any:
+def _chunk_in_pairs(builder: Any, words: Any, inputs: Any, table: Any) -> Any:
+    """The permutation reads five bits of an index, so the table stands twice."""
+    halves, table, total = builder.bitcast(words, _HALVES), builder.bitcast(table, _HALVES), _FLOATS(None)
+    table = emit.shuffled(builder, table, table, [2 * (code % 16) + 1 for code in range(_HALVES.count)])
+    for i in range(4):
+        codes = builder.lshr(halves, _each(_HALVES, 4 * i))
+        values = emit.call(builder, "llvm.x86.avx512.permvar.hi.512", _HALVES, table, codes)
+        total = add_products(builder, BFLOAT16_PAIRS, total, values, emit.load(builder, inputs, _HALVES, LINE * i))
+    return total
+
+
+def _chunk(builder: Any, way: int, integer: bool, words: Any, inputs: Any) -> Any:
     """For each word, the sum of its codes times their inputs."""
     table, sums = _FLOATS(_INTEGER_VALUES if integer else _E2M1_VALUES), []
+    if way == PAIRS:
+        return _chunk_in_pairs(builder, words, inputs, table)
     for i in range(8):
-        if by_table:
+        if way == TABLE:
             codes = builder.lshr(words, _each(_WORDS, 4 * i))
             values = emit.call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, codes)
         else:
@@ -65,15 +111,15 @@ def _chunk(builder: Any, by_table: bool, integer: bool, words: Any, inputs: Any)
     return builder.fadd(*sums[-2:])
 
 
-def row_product(builder: Any, by_table: bool, row: Row) -> Any:
+def row_product(builder: Any, way: int, row: Row) -> Any:
     total = cgutils.alloca_once_value(builder, _FLOATS(None))
     for integer, groups in (True, 1), (True, 2), (True, 4), (False, 4), (False, 8):
         wanted = builder.and_(emit.equals(builder, row.integer, integer), emit.equals(builder, row.groups, groups))
         with builder.if_then(wanted), cgutils.for_range(builder, row.chunks) as loop:
             along = emit.times(builder, loop.index, LINE)
-            emit.prefetch(builder, emit.pointer(builder, row.codes, I8, along, _AHEAD), level=2)
-            inputs = builder.add(row.inputs, emit.times(builder, loop.index, 4 * CHUNK))
-            sums = _chunk(builder, by_table, integer, emit.load(builder, row.codes, _WORDS, along), inputs)
+            emit.prefetch(builder, emit.pointer(builder, row.codes, I8, along, AHEAD), level=2)
+            inputs = builder.add(row.inputs, emit.times(builder, loop.index, CHUNK * (2 if way == PAIRS else 4)))
+            sums = _chunk(builder, way, integer, emit.load(builder, row.codes, _WORDS, along), inputs)
             scales = emit.load(
                 builder, row.scales, ir.VectorType(F32, groups), emit.times(builder, loop.index, 4 * groups)
             )

@@ -12,7 +12,7 @@ from onepass.quant.constants import ROW
 from onepass.quant.cpu_math import decode, scale_at
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import I8, LINE
-from onepass.runtime.cpu.math import bits_of, by_type, f32, inline, outline, round_up, row, widen_run
+from onepass.runtime.cpu.math import add_any_order, bits_of, by_type, f32, inline, outline, round_up, row, widen_run
 from onepass.runtime.cpu.rows import row_at
 
 
@@ -20,6 +20,15 @@ from onepass.runtime.cpu.rows import row_at
 def decode_run(source: Any, target: Any, mantissa: int) -> None:
     for k in range(len(source)):
         target[k] = decode(source[k], mantissa)
+
+
+@inline
+def dot(values: Any, weights: Any, mantissa: int) -> Any:
+    """In float32. `weights` are codes, or floats."""
+    total = f32(0)
+    for k in range(len(weights)):
+        total = add_any_order(total, values[k] * decode(weights[k], mantissa))
+    return total
 
 
 @intrinsic

@@ -48,8 +48,8 @@ def _e2m1(code: Any) -> Any:
 
 @outline
 def read_scales(target: Any, address: int, of: Rows, n: int) -> None:
-    """Those of row `n`, into a working row."""
-    stored = row_at(address, np.uint8(0), n * of.groups, of.groups)
+    """Fill a working row with those from the start of row `n` on."""
+    stored = row_at(address, np.uint8(0), n * of.groups, len(target))
     if of.scale_kind == E8M0_SCALES:
         for i in range(len(stored)):
             target[i] = power_of_two(stored[i])
