@@ -13,7 +13,7 @@ from onepass.gemm.cpu.packed import packed_linear as packed_linear
 from onepass.gemm.cpu.problem import INTEGER_CODES, STEP, Problem, epilogue_of, operand_of
 from onepass.gemm.operands import Strides, in_rows, low_rank_as_residual, strides_in_place
 from onepass.quant import cpu as conversions
-from onepass.quant.constants import BLOCK, Group
+from onepass.quant.constants import Group
 from onepass.quant.packed.arguments import Packed
 from onepass.quant.packed.cpu import unpack_into
 from onepass.runtime.cpu.emit import LINE

@@ -15,7 +15,6 @@ from onepass.runtime.cpu.math import inline, outline, round_up, row, widen_run
 from onepass.runtime.cpu.rows import KINDS, fetch, put, row_at
 
 _FLOAT32, _FLOAT64 = KINDS[torch.float32], KINDS[torch.float64]
-_AHEAD = 2  # rows. They lie too far apart for the CPU to foresee.
 
 
 @outline
@@ -27,9 +26,17 @@ def _read(target: Any, address: int, kind: int, start: int) -> None:
 
 
 @inline
-def _prefetch(address: int, itemsize: int, start: int, count: int) -> None:
-    for i in range(0, count * itemsize, LINE):
-        prefetch(row_at(address, np.uint8(0), start * itemsize, 0), i)
+def _prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
+    for m in range(block.top, block.top + block.height):
+        for i in range(0, block.width * itemsize, LINE):
+            prefetch(row_at(address, np.uint8(0), (m * stride + block.left) * itemsize, 0), i)
+
+
+@inline
+def expect(block: Block, at: Addresses, epilogue: Epilogue) -> None:
+    """Prefetch what `finish` will need for `block`, whose rows lie too far apart for the CPU to foresee."""
+    _prefetch(at.out, epilogue.out_itemsize, epilogue.N, block)
+    _prefetch(at.residual, epilogue.residual_itemsize, epilogue.strides.residual, block)
 
 
 @outline
@@ -45,29 +52,46 @@ def _multiply(values: Any, other: Any) -> None:
         poke(values, n, peek(values, n) * peek(other, n))
 
 
+@inline
+def read_bias(target: Any, at: Addresses, epilogue: Epilogue, start: int) -> None:
+    _read(target, at.bias, epilogue.bias_kind, start)
+
+
+@inline
+def ends_with_bias(at: Addresses, epilogue: Epilogue) -> bool:
+    """Whether the biased accumulators are the result, bit for bit."""
+    stored_as_is = epilogue.out_kind == _FLOAT32 or epilogue.out_kind == ACCUMULATORS
+    return stored_as_is and epilogue.activation < 0 and not at.gate and not at.residual
+
+
 @outline
 def finish(accumulators: Any, ups: Any, block: Block, at: Addresses, epilogue: Epilogue, working: Any) -> None:
     """The accumulators of `block` are float32, or the bits of int32 for a raw result, and are overwritten.
 
     Their rows are padded to whole vectors, as is the `working` row. For codes, `block` starts a group of a scale.
     """
+    bias = row(working, 0, 0, block.width)
+    for half in range(epilogue.halves if at.bias else 0):
+        read_bias(bias, at, epilogue, half * epilogue.N + block.left)
+        _add_to_each_row(row(ups if half else accumulators, 0, 0, block.height * round_up(block.width, LANES)), bias)
+    finish_biased(accumulators, ups, block, at, epilogue, working)
+
+
+@outline
+def finish_biased(accumulators: Any, ups: Any, block: Block, at: Addresses, epilogue: Epilogue, working: Any) -> None:
+    """`finish`, from after the bias."""
     (top, left, height, width), N, strides = block, epilogue.N, epilogue.strides
     stride, other = round_up(width, LANES), row(working, 0, 0, width)
     whole = row(accumulators, 0, 0, height * stride)
-    for half in range(epilogue.halves if at.bias else 0):
-        _read(other, at.bias, epilogue.bias_kind, half * N + left)
-        _add_to_each_row(row(ups, 0, 0, len(whole)) if half else whole, other)
     activate(whole, epilogue.activation)
     if epilogue.halves == 2:
         _multiply(whole, ups)
     for m in range(top, top + height):
         values, start = row(whole, m - top, stride, width), m * N + left
-        _prefetch(at.out, epilogue.out_itemsize, start + _AHEAD * N, width)
         if at.gate:
             _read(other, at.gate, epilogue.gate_kind, m // strides.gate_repeat * strides.gate + left)
             _multiply(values, other)
         if at.residual:
-            _prefetch(at.residual, epilogue.residual_itemsize, (m + _AHEAD) * strides.residual + left, width)
             _read(other, at.residual, epilogue.residual_kind, m * strides.residual + left)
             _add_to_each_row(values, other)
         if epilogue.out_kind == CODES:

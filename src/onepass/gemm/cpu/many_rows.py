@@ -12,20 +12,31 @@ import torch
 
 from onepass.gemm.arguments import GemmArgs, GemmResults
 from onepass.gemm.cpu import native
-from onepass.gemm.cpu.epilogue import finish
+from onepass.gemm.cpu.epilogue import ends_with_bias, expect, finish_biased, read_bias
 from onepass.gemm.cpu.operand import read_block, read_scales
-from onepass.gemm.cpu.problem import ACCUMULATORS, FLOAT_CODES, INTEGER_CODES, STEP, Addresses, Block, Operand, Problem
+from onepass.gemm.cpu.problem import (
+    ACCUMULATORS,
+    FLOAT_CODES,
+    INTEGER_CODES,
+    STEP,
+    Addresses,
+    Block,
+    Epilogue,
+    Operand,
+    Problem,
+)
 from onepass.gemm.cpu.tiles import RAW, ROUNDED, TILE_COLS, UNFINISHED, Scaling, Square, Tile
 from onepass.quant.constants import BLOCK
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import f32, outline, round_up
+from onepass.runtime.cpu.math import f32, outline, round_up, row
 from onepass.runtime.cpu.rows import address_of, release, row_at, scratch, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
 _MOST_ITEM_ROWS, _MOST_ITEM_COLS = 128, 192
+_ITEM_SIZE = _MOST_ITEM_ROWS * _MOST_ITEM_COLS
 _WHOLE_COLS = 48  # fill both tiles and squares
 _ITEMS_PER_THREAD = 8
 _RUN = 512  # elements of K that are made ready for packing at once
@@ -45,7 +56,8 @@ class _Buffers(NamedTuple):
     weights: int  # TILE_COLS rows of one block
     excess: int
     weight_scales: int
-    accumulators: int
+    sums: int  # _ITEM_SIZE words for each half: for each panel, its columns one after another
+    accumulators: int  # float64, laid out as one half of the sums
 
 
 @outline
@@ -60,99 +72,91 @@ def _pack(spare: Any, buffers: _Buffers, at: Addresses, a: Operand, step: int, t
             read_block(element, source, _RUN * itemsize, at.a, a, run)
             for i in range(0, round_up(run.width, LINE) * itemsize, 4 * lanes):
                 target = panel + (k * itemsize + i) * rows
-                native.transpose(element, Square(source + i, _RUN * itemsize, target, 4 * rows, offset * 0x01010101))
-    for block in range((a.K + step - 1) // step):
-        scales = row_at(buffers.input_scales, 0.0, block * _MOST_ITEM_ROWS, height)
-        read_scales(scales, at.a_scale, a, top, block * step)
+                native.transpose(element, Square(source + i, _RUN * itemsize, target, 4 * rows, offset * 0x01010101, 0))
+    for k in range(0, a.K, step):
+        read_scales(row_at(buffers.input_scales, 0.0, k // step * _MOST_ITEM_ROWS, height), at.a_scale, a, top, k)
 
 
 @outline
-def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, part: Block, sums: int) -> None:
-    """Fill `sums` with the scaled totals of `part`: for each panel, its columns one after another."""
-    w, step, (lanes, rows, itemsize, _) = problem.w, problem.step, native.sizes_of(element)
-    final = RAW if problem.epilogue.out_kind == ACCUMULATORS else ROUNDED
-    for block in range(max((w.K + step - 1) // step, 1)):
-        k = block * step
-        depth = min(step, w.K - k)
-        first, last = np.intp(k == 0), np.intp(k + depth == w.K)
-        if depth and (first or w.group.cols):
-            read_scales(row_at(buffers.weight_scales, 0.0, 0, part.width), at.w_scale, w, part.left, k)
-        for n in range(0, part.width, TILE_COLS):
-            taken = Block(part.left + n, k, min(TILE_COLS, part.width - n), depth)
-            if itemsize == 1 and taken.height == TILE_COLS and depth % LINE == 0:
-                weights, stride = at.w + taken.top * w.stride + k, w.stride
-            else:
-                weights, stride = buffers.weights, STEP * itemsize + LINE
-                read_block(element, weights, stride, at.w, w, taken)
-            if n + TILE_COLS < part.width:
-                ahead = at.w + (taken.top + TILE_COLS) * w.stride + k
-            else:
-                ahead = at.w + ((part.left + part.width) * w.stride if last else part.left * w.stride + k + step)
-            for m in range(0, part.height, rows):
-                panel = buffers.panels + m // rows * buffers.panel_bytes + k * itemsize * rows
-                vectors, start = (min(rows, part.height - m) + lanes - 1) // lanes, m * _MOST_ITEM_COLS + n * rows
-                own, accumulators = sums + 4 * start, buffers.accumulators + 8 * start
-                tile = Tile(
-                    panel, vectors, weights, stride, depth, ahead, w.stride, buffers.excess, np.intp(m == 0), own
-                )
-                native.multiply_tile(element, tile)
-                by_row = buffers.input_scales + 8 * (block * _MOST_ITEM_ROWS + m)
-                scaling = Scaling(
-                    own,
-                    vectors,
-                    by_row,
-                    buffers.weight_scales + 8 * n,
-                    accumulators,
-                    first,
-                    final if last else UNFINISHED,
-                )
-                native.scale_tile(element, scaling)
+def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, part: Block, half: int, k: int) -> None:
+    """Add the block of K that starts at `k` to the totals of one half of `part`. The last leaves them in the sums."""
+    w, step, epilogue, (lanes, rows, itemsize, _) = problem.w, problem.step, problem.epilogue, native.sizes_of(element)
+    left, depth, first = half * epilogue.N + part.left, min(step, w.K - k), np.intp(k == 0)
+    ending = UNFINISHED if k + depth < w.K else RAW if epilogue.out_kind == ACCUMULATORS else ROUNDED
+    after = at.w + (left * w.stride + k + step if ending == UNFINISHED else (left + part.width) * w.stride)
+    by_row, share = buffers.input_scales + 8 * (k // step) * _MOST_ITEM_ROWS, (rows * TILE_COLS - 1) // part.width + 1
+    if depth and (first or w.group.cols):
+        read_scales(row_at(buffers.weight_scales, 0.0, 0, part.width), at.w_scale, w, left, k)
+    for n in range(0, part.width, TILE_COLS):
+        taken, by_column = Block(left + n, k, min(TILE_COLS, part.width - n), depth), buffers.weight_scales + 8 * n
+        weights, stride = at.w + taken.top * w.stride + k, w.stride
+        ahead = weights + TILE_COLS * w.stride if n + TILE_COLS < part.width else after
+        if itemsize > 1 or taken.height < TILE_COLS or depth % LINE:
+            weights, stride = buffers.weights, STEP * itemsize + LINE
+            read_block(element, weights, stride, at.w, w, taken)
+        for m in range(0, part.height, rows):
+            height, start, done = min(rows, part.height - m), m * _MOST_ITEM_COLS + n * rows, n // TILE_COLS * share
+            if ending != UNFINISHED and half == 0:  # a share of the panel's rows with each tile, so that none waits
+                expect(Block(part.top + m + done, part.left, min(share, height - done), part.width), at, epilogue)
+            panel = buffers.panels + m // rows * buffers.panel_bytes + k * itemsize * rows
+            sums, totals = buffers.sums + 4 * (half * _ITEM_SIZE + start), buffers.accumulators + 8 * start
+            vectors, fresh = (height + lanes - 1) // lanes, np.intp(m == 0)
+            tile = Tile(panel, vectors, weights, stride, depth, ahead, w.stride, buffers.excess, fresh, sums)
+            native.multiply_tile(element, tile)
+            native.scale_tile(element, Scaling(sums, vectors, by_row + 8 * m, by_column, totals, first, ending))
 
 
 @outline
-def _transpose_back(element: Any, sums: int, m: int, width: int, target: Any) -> None:
-    """One register's rows of `sums`, from row `m` on, as `finish` takes them."""
+def _transpose_back(element: Any, sums: int, m: int, width: int, bias: int, target: int, stride: int) -> None:
+    """One register's rows of `sums`, from row `m` on, plus any bias, into rows `stride` words apart."""
     lanes, rows, _, _ = native.sizes_of(element)
     source = sums + 4 * (m // rows * rows * _MOST_ITEM_COLS + m % rows)
     for n in range(0, width, lanes):
-        square = Square(source + 4 * n * rows, 4 * rows, address_of(target) + 4 * n, 4 * round_up(width, LANES), 0)
-        native.transpose(element, square)
+        added = bias + 4 * n if bias else 0
+        native.transpose(element, Square(source + 4 * n * rows, 4 * rows, target + 4 * n, 4 * stride, 0, added))
+
+
+@outline
+def _store(element: Any, sums: int, part: Block, at: Addresses, epilogue: Epilogue, strips: Any) -> None:
+    """Whole squares that need only a bias go straight to the result, and others by way of `strips`."""
+    (top, left, height, width), lanes = part, native.sizes_of(element).lanes
+    gates, ups, biases, working = strips
+    stride, direct = round_up(width, LANES), ends_with_bias(at, epilogue) and width % lanes == 0
+    for half in range(epilogue.halves if at.bias else 0):
+        read_bias(row(biases, half, stride, width), at, epilogue, half * epilogue.N + left)
+    for m in range(0, height, lanes):
+        whole = direct and m + lanes <= height
+        for half in range(epilogue.halves):
+            bias = address_of(biases) + 4 * half * stride if at.bias else 0
+            target = at.out + 4 * ((top + m) * epilogue.N + left) if whole else address_of(ups if half else gates)
+            own = sums + 4 * half * _ITEM_SIZE
+            _transpose_back(element, own, m, width, bias, target, epilogue.N if whole else stride)
+        if not whole:
+            finish_biased(gates, ups, Block(top + m, left, min(lanes, height - m), width), at, epilogue, working)
 
 
 @kernel
 def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: Problem, item: _Item) -> None:
     at, (M, step, a, _, epilogue) = Addresses(*addresses), problem
     N, (lanes, rows, itemsize, _) = epilogue.N, native.sizes_of(element)
-    across, blocks = (N + item.cols - 1) // item.cols, max((a.K + step - 1) // step, 1)
-    panel_bytes, item_size = round_up(a.K, LINE) * itemsize * rows, _MOST_ITEM_ROWS * _MOST_ITEM_COLS
+    across, blocks = (N + item.cols - 1) // item.cols, (a.K + step - 1) // step
+    panel_bytes = round_up(a.K, LINE) * itemsize * rows
     panel_memory, panels = scratch((item.rows + rows - 1) // rows * panel_bytes)
-    sum_memory, sums = scratch(16 * item_size)  # a word for each half, and a float64 accumulator
+    sum_memory, sums = scratch(16 * _ITEM_SIZE)  # a word for each half, and a float64 accumulator
     row_memory, (spare,) = workspace(element, max(lanes * _RUN, TILE_COLS * (STEP + LINE)), (True,))
-    scale_memory, (by_row, by_column, excess) = workspace(
-        0.0, max(blocks * _MOST_ITEM_ROWS, _MOST_ITEM_COLS), (True, True, True)
-    )
-    strip_memory, (gates, ups, working) = workspace(f32(0), lanes * item.cols, (True, True, True))
-    buffers = _Buffers(
-        panels,
-        panel_bytes,
-        address_of(by_row),
-        address_of(spare),
-        address_of(excess),
-        address_of(by_column),
-        sums + 8 * item_size,
-    )
+    scale_memory, scales = workspace(0.0, max(blocks * _MOST_ITEM_ROWS, _MOST_ITEM_COLS), (True, True, True))
+    strip_memory, strips = workspace(f32(0), lanes * item.cols, (True, True, True, True))
+    by_row, by_column, excess = address_of(scales[0]), address_of(scales[1]), address_of(scales[2])
+    buffers = _Buffers(panels, panel_bytes, by_row, address_of(spare), excess, by_column, sums, sums + 8 * _ITEM_SIZE)
     for index in range(begin, end):
         top, left = index // across * item.rows, index % across * item.cols
-        height, width = min(item.rows, M - top), min(item.cols, N - left)
+        part = Block(top, left, min(item.rows, M - top), min(item.cols, N - left))
         if index == begin or left == 0:
-            _pack(spare, buffers, at, a, step, top, height)
+            _pack(spare, buffers, at, a, step, top, part.height)
         for half in range(epilogue.halves):
-            part = Block(top, half * N + left, height, width)
-            _multiply(element, buffers, at, problem, part, sums + 4 * half * item_size)
-        for m in range(0, height, lanes):
-            for half in range(epilogue.halves):
-                _transpose_back(element, sums + 4 * half * item_size, m, width, ups if half else gates)
-            finish(gates, ups, Block(top + m, left, min(lanes, height - m), width), at, epilogue, working)
+            for k in range(0, max(a.K, 1), step):
+                _multiply(element, buffers, at, problem, part, half, k)
+        _store(element, sums, part, at, epilogue, strips)
     for memory in strip_memory, scale_memory, row_memory, sum_memory, panel_memory:
         release(memory)
 

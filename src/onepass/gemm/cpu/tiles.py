@@ -23,6 +23,7 @@ class Square(NamedTuple):
     target: Any
     target_stride: Any
     flipped: Any  # the bits to flip in each word
+    added: Any  # the address of float32 to add to each row of the target, or 0
 
 
 def transpose(builder: Any, chosen: InstructionSet, square: Square) -> None:
@@ -37,8 +38,15 @@ def transpose(builder: Any, chosen: InstructionSet, square: Square) -> None:
             rows[index] = emit.shuffled(builder, *pair, lower)
             rows[index + apart] = emit.shuffled(builder, *pair, [lane + apart for lane in lower])
         apart *= 2
-    for index, row in enumerate(rows):
-        emit.store(builder, row, square.target, emit.times(builder, square.target_stride, index))
+    floats, targets = ir.VectorType(F32, lanes), [emit.times(builder, square.target_stride, i) for i in range(lanes)]
+    with builder.if_else(cgutils.as_bool_bit(builder, square.added)) as (adding, plain):
+        with adding:
+            added = emit.load(builder, square.added, floats)
+            for row, target in zip(rows, targets, strict=True):
+                emit.store(builder, builder.fadd(added, builder.bitcast(row, floats)), square.target, target)
+        with plain:
+            for row, target in zip(rows, targets, strict=True):
+                emit.store(builder, row, square.target, target)
 
 
 class Tile(NamedTuple):
@@ -79,6 +87,16 @@ def _excess_at(builder: Any, chosen: InstructionSet, tile: Tile, col: int) -> An
     return emit.pointer(builder, tile.excess, chosen.words, 4 * chosen.lanes * col)
 
 
+def _multiply_word(builder: Any, chosen: InstructionSet, tile: Tile, totals: list[list[Any]], along: Any) -> None:
+    """The word that is `along` bytes into each row of the weights."""
+    down, lanes = emit.times(builder, along, chosen.rows), chosen.lanes
+    inputs = [emit.load(builder, tile.panel, chosen.words, down, 4 * lanes * i) for i in range(len(totals[0]))]
+    for col, own in enumerate(totals):
+        word = emit.load(builder, tile.weights, I32, emit.times(builder, tile.weight_stride, col), along)
+        for total, values in zip(own, inputs, strict=True):
+            accumulate(builder, chosen, total, values, emit.broadcast(builder, word, lanes))
+
+
 def _multiply_vectors(builder: Any, chosen: InstructionSet, tile: Tile, vectors: int) -> None:
     lanes, size, fresh = chosen.lanes, tile.depth.type, cgutils.as_bool_bit(builder, tile.fresh)
     zeros = ir.VectorType(I32 if chosen.integer else F32, lanes)(None)
@@ -92,12 +110,7 @@ def _multiply_vectors(builder: Any, chosen: InstructionSet, tile: Tile, vectors:
         end = emit.least(builder, builder.add(k, size(LINE)), tile.depth)
         begin, end = (emit.times(builder, each, chosen.itemsize) for each in (k, end))
         with cgutils.for_range_slice(builder, begin, end, size(4)) as (along, _):
-            down = emit.times(builder, along, chosen.rows)
-            inputs = [emit.load(builder, tile.panel, chosen.words, down, 4 * lanes * i) for i in range(vectors)]
-            for col, own in enumerate(totals):
-                word = emit.load(builder, tile.weights, I32, emit.times(builder, tile.weight_stride, col), along)
-                for total, values in zip(own, inputs, strict=True):
-                    accumulate(builder, chosen, total, values, emit.broadcast(builder, word, lanes))
+            _multiply_word(builder, chosen, tile, totals, along)
     for col, own in enumerate(totals):
         sums = [builder.load(total) for total in own]
         if chosen.offset:

@@ -23,7 +23,7 @@ I8, I16, I32, BF16, F32, F64 = (
     ir.DoubleType(),
 )
 LINE = 64  # bytes in a cache line
-AHEAD = 2048  # bytes by which prefetches must lead a stream of reads, to hide the wait for memory
+AHEAD = 8192  # bytes by which prefetches must lead a stream of reads, to hide the wait for memory
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
