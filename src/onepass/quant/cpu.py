@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor
 
 from onepass.quant.arguments import QuantizeArgs, QuantizeResults
@@ -23,7 +24,7 @@ from onepass.quant.formats import Encoding, format_of
 from onepass.quant.matrix import Sizes, matrix_sizes, with_dense_rows
 from onepass.runtime import layout
 from onepass.runtime.cpu.compile import array, kernel
-from onepass.runtime.cpu.math import SEGMENT, like, narrow, row, segment, widen, widen_run
+from onepass.runtime.cpu.math import SEGMENT, by_type, like, narrow, row, segment, widen, widen_run
 from onepass.runtime.cpu.pages import expect_write, expect_writes
 from onepass.runtime.cpu.rows import MODELS, release, row_at, workspace
 from onepass.runtime.cpu.threads import spread, spreading
@@ -90,6 +91,17 @@ def quant_decode(
                 target[i] = narrow(decode(source[i], encoding.mantissa) * factor, y)
 
 
+@by_type
+def _at_most_single(source: Any, spare: Any) -> Any:
+    """`source`, or if it is float64, `spare` with its values in float32."""
+
+    def rounded(source: Any, spare: Any) -> Any:
+        widen_run(source, spare)
+        return spare
+
+    return rounded if source.dtype == types.float64 else lambda source, spare: source
+
+
 @kernel
 def quant_rotate_and_encode(
     begin: int, end: int, addresses: Any, model: Any, sizes: Sizes, rotation: int, encoding: Encoding
@@ -97,15 +109,15 @@ def quant_rotate_and_encode(
     (x, codes, scales), (_, N, stride) = addresses, sizes
     memory, (values,) = workspace(np.float32(0), N, (True,))
     for m in range(begin, end):
-        widen_run(row_at(x, model, m * stride, N), values)
-        rotate(values, rotation)
+        rotate(_at_most_single(row_at(x, model, m * stride, N), values), values, rotation)
         encode_row(values, codes + m * N, scales + 4 * m, encoding)
     release(memory)
 
 
 @kernel
 def quant_rotate(begin: int, end: int, values: Any, size: int) -> None:
-    rotate(row(values, begin, size, (end - begin) * size), size)
+    run = row(values, begin, size, (end - begin) * size)
+    rotate(run, run, size)
 
 
 def _rotated(values: Tensor, size: int) -> Tensor:

@@ -7,7 +7,7 @@ from numba import types
 
 from onepass.quant.constants import LEAST_SCALE, NAN_CODE, Group
 from onepass.quant.formats import Encoding, Format
-from onepass.runtime.cpu.lanes import LANES, exchanged, load, peek, poke, store
+from onepass.runtime.cpu.lanes import LANES, Vector, exchanged, fused, load, peek, poke, store
 from onepass.runtime.cpu.math import (
     bits_of,
     by_type,
@@ -81,35 +81,43 @@ def encode_run(source: Any, scale: Any, target: Any, encoding: Encoding) -> None
         target[i] = _encode(f32(widen(source[i])) / scale, target, largest, mantissa, bias)
 
 
-@outline
-def rotate(values: Any, size: int) -> None:
-    """The rotation of `constants.py`, in place."""
-    for start in range(0, len(values) if size > 1 else 0, LANES):  # the steps within a vector
-        x = load(values, start, 0)
-        pairs = x + exchanged(x, 1)
-        x = (pairs + exchanged(pairs, 2)) * 0.5 - x
-        if size > 4:
-            pairs = x + exchanged(x, 4)
-            x = (pairs + exchanged(pairs, 8)) * 0.5 - x
-        store(values, start, x)
-    stride = LANES
-    while stride < size:
-        for start in range(0, len(values), 4 * stride):
-            _rotate_fours(row(values, start, 1, 4 * stride), stride)
-        stride *= 4
+@inline
+def _rotated_lanes(x: Vector, size: int) -> Vector:
+    """The steps within a vector."""
+    pairs = x + exchanged(x, 1)
+    x = fused(pairs + exchanged(pairs, 2), 0.5, x * -1.0)
+    if size > 4:
+        pairs = x + exchanged(x, 4)
+        x = fused(pairs + exchanged(pairs, 8), 0.5, x * -1.0)
+    return x
 
 
 @inline
-def _rotate_fours(values: Any, stride: int) -> None:
-    a, b = row(values, 0, stride, stride), row(values, 1, stride, stride)
-    c, d = row(values, 2, stride, stride), row(values, 3, stride, stride)
-    for i in range(0, stride, LANES):
-        w, x, y, z = peek(a, i), peek(b, i), peek(c, i), peek(d, i)
-        half = ((w + x) + (y + z)) * 0.5
-        poke(a, i, half - w)
-        poke(b, i, half - x)
-        poke(c, i, half - y)
-        poke(d, i, half - z)
+def _rotate_four(target: Any, start: int, stride: int, w: Vector, x: Vector, y: Vector, z: Vector) -> None:
+    half = ((w + x) + (y + z)) * 0.5
+    poke(target, start, half - w)
+    poke(target, start + stride, half - x)
+    poke(target, start + 2 * stride, half - y)
+    poke(target, start + 3 * stride, half - z)
+
+
+@outline
+def rotate(source: Any, target: Any, size: int) -> None:
+    """The rotation of `constants.py`, into `target` of the compute type, which may be `source`."""
+    if size <= LANES:
+        for start in range(0, len(source), LANES):
+            store(target, start, _rotated_lanes(load(source, start, 0), size))
+        return
+    for start in range(0, len(source), 4 * LANES):
+        run = row(source, start, 1, 4 * LANES)
+        w, x = _rotated_lanes(load(run, 0, 0), LANES), _rotated_lanes(load(run, LANES, 0), LANES)
+        y, z = _rotated_lanes(load(run, 2 * LANES, 0), LANES), _rotated_lanes(load(run, 3 * LANES, 0), LANES)
+        _rotate_four(target, start, LANES, w, x, y, z)
+    stride = size // 4
+    for group in range(0, len(source) if stride > LANES else 0, size):
+        for i in range(group, group + stride, LANES):
+            w, x = peek(target, i), peek(target, i + stride)
+            _rotate_four(target, i, stride, w, x, peek(target, i + 2 * stride), peek(target, i + 3 * stride))
 
 
 @outline

@@ -2,15 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
+from numba import types
+from numba.extending import intrinsic
 
 from onepass.activation.cpu_math import activate
 from onepass.gemm.cpu.problem import ACCUMULATORS, CODES, Addresses, Block, Epilogue
 from onepass.quant.constants import BLOCK
 from onepass.quant.cpu_math import encode_row
-from onepass.runtime.cpu.emit import LINE
-from onepass.runtime.cpu.lanes import LANES, peek, poke, prefetch
+from onepass.runtime.cpu import emit
+from onepass.runtime.cpu.emit import I8, LINE
+from onepass.runtime.cpu.lanes import LANES, peek, poke
 from onepass.runtime.cpu.math import inline, outline, round_up, row, widen_run
 from onepass.runtime.cpu.rows import KINDS, fetch, put, row_at
 
@@ -25,11 +27,19 @@ def _read(target: Any, address: int, kind: int, start: int) -> None:
         fetch(target, address, kind, start, -0.0)
 
 
+@intrinsic
+def _prefetch_line(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit.prefetch(builder, emit.pointer(builder, args[0], I8), level=2)
+
+    return types.none(types.intp), generate
+
+
 @inline
 def _prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
-    for m in range(block.top, block.top + block.height):
+    for m in range(block.top, block.top + block.height if address else 0):
         for i in range(0, block.width * itemsize, LINE):
-            prefetch(row_at(address, np.uint8(0), (m * stride + block.left) * itemsize, 0), i)
+            _prefetch_line(address + (m * stride + block.left) * itemsize + i)
 
 
 @inline

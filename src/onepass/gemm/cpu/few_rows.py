@@ -109,8 +109,12 @@ def _scale(target: Any, sums: Any, scaling: _Scaling, at: Addresses, problem: Pr
         for m in range(M):
             own, total = row(sums, block * M + m, padded, padded), row(totals, m, padded, padded)
             excess, by_row = scaling.excess[block * M + m], scaling.by_row[block * M + m]
-            for n in range(padded):
-                total[n] = fma((own[n] - excess) * by_row, by_column[n], total[n])
+            if w.K <= step:  # with the roundings of `scale_tile`, so that INT8 gives a row the same bits in any batch
+                for n in range(padded):
+                    total[n] = f32(own[n] - excess) * f32(by_row * by_column[n])
+            else:
+                for n in range(padded):
+                    total[n] = fma((own[n] - excess) * by_row, by_column[n], total[n])
     for i in range(len(totals)):
         target[i] = float_of(i32(totals[i])) if problem.epilogue.out_kind == ACCUMULATORS else f32(totals[i])
 

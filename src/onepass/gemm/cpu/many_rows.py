@@ -63,16 +63,19 @@ class _Buffers(NamedTuple):
 @outline
 def _pack(spare: Any, buffers: _Buffers, at: Addresses, a: Operand, step: int, top: int, height: int) -> None:
     """Rows of the input into the panels, by way of `spare`, and their scales."""
-    element, source = spare[0], address_of(spare)
+    element = spare[0]
     lanes, rows, itemsize, offset = native.sizes_of(element)
     for m in range(0, height, lanes):
         panel = buffers.panels + m // rows * buffers.panel_bytes + m % rows * 4
         for k in range(0, a.K, _RUN):
             run = Block(top + m, k, min(lanes, height - m), min(_RUN, a.K - k))
-            read_block(element, source, _RUN * itemsize, at.a, a, run)
+            source, stride = at.a + run.top * a.stride + k, a.stride
+            if itemsize > 1 or run.height < lanes or run.width % LINE:
+                source, stride = address_of(spare), _RUN * itemsize
+                read_block(element, source, stride, at.a, a, run)
             for i in range(0, round_up(run.width, LINE) * itemsize, 4 * lanes):
                 target = panel + (k * itemsize + i) * rows
-                native.transpose(element, Square(source + i, _RUN * itemsize, target, 4 * rows, offset * 0x01010101, 0))
+                native.transpose(element, Square(source + i, stride, target, 4 * rows, offset * 0x01010101, 0))
     for k in range(0, a.K, step):
         read_scales(row_at(buffers.input_scales, 0.0, k // step * _MOST_ITEM_ROWS, height), at.a_scale, a, top, k)
 

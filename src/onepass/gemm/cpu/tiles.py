@@ -1,7 +1,6 @@
 """The inner loops of the GEMM of many rows, as LLVM code."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -133,37 +132,51 @@ class Scaling(NamedTuple):
 
 
 def scale_tile(builder: Any, chosen: InstructionSet, scaling: Scaling) -> None:
+    def wanted(first: bool, ending: int) -> Any:
+        return builder.and_(emit.equals(builder, scaling.first, first), emit.equals(builder, scaling.ending, ending))
+
+    for first, ending in itertools.product((False, True), (UNFINISHED, ROUNDED, RAW)):
+        with builder.if_then(wanted(first, ending)):
+            if first and ending == ROUNDED:
+                _scale_only_block(builder, chosen, scaling)
+            elif not first or ending != RAW:  # whose sums are the totals already
+                _add_block(builder, chosen, scaling, first, ending)
+
+
+def _weight_scales(builder: Any, scaling: Scaling, kind: Any) -> list[Any]:
+    scales = (emit.load(builder, scaling.weight_scales, F64, 8 * col) for col in range(TILE_COLS))
+    return [emit.broadcast(builder, builder.fptrunc(each, kind.element), kind.count) for each in scales]
+
+
+def _scale_only_block(builder: Any, chosen: InstructionSet, scaling: Scaling) -> None:
+    """In float32, which holds one block's sums exactly."""
+    doubles, floats = (ir.VectorType(kind, chosen.lanes) for kind in (F64, F32))
+    weight_scales = _weight_scales(builder, scaling, floats)
+    with cgutils.for_range(builder, scaling.vectors) as loop:
+        narrow, wide = (emit.times(builder, loop.index, size * chosen.lanes) for size in (4, 8))
+        input_scales = builder.fptrunc(emit.load(builder, scaling.input_scales, doubles, wide), floats)
+        for col, weight_scale in enumerate(weight_scales):
+            place = narrow, 4 * col * chosen.rows
+            sums = emit.load(builder, scaling.sums, chosen.words if chosen.integer else floats, *place)
+            sums = builder.sitofp(sums, floats) if chosen.integer else sums
+            emit.store(builder, builder.fmul(sums, builder.fmul(input_scales, weight_scale)), scaling.sums, *place)
+
+
+def _add_block(builder: Any, chosen: InstructionSet, scaling: Scaling, first: bool, ending: int) -> None:
     lanes = chosen.lanes // 2  # a register of float64
     doubles, floats, words = (ir.VectorType(kind, lanes) for kind in (F64, F32, I32))
     widen, stored = (builder.sitofp, words) if chosen.integer else (builder.fpext, floats)
-
-    def scale(first: bool, finish: Callable[[Any], Any] | None) -> None:
-        with cgutils.for_range(builder, emit.times(builder, scaling.vectors, 2)) as loop:
-            narrow, wide = (emit.times(builder, loop.index, size * lanes) for size in (4, 8))
-            input_scales = emit.load(builder, scaling.input_scales, doubles, wide)
-            for col, weight_scale in enumerate(weight_scales):
-                sums = emit.pointer(builder, scaling.sums, stored, narrow, 4 * col * chosen.rows)
-                total = emit.pointer(builder, scaling.accumulators, doubles, wide, 8 * col * chosen.rows)
-                scaled = builder.fmul(widen(builder.load(sums, align=4), doubles), input_scales)  # which is exact
-                added = emit.fused(
-                    builder, scaled, weight_scale, doubles(None) if first else builder.load(total, align=8)
-                )
-                if finish is None:
-                    builder.store(added, total, align=8)
-                else:
-                    builder.store(builder.bitcast(finish(added), stored), sums, align=4)
-
-    weight_scales = [
-        emit.broadcast(builder, emit.load(builder, scaling.weight_scales, F64, 8 * col), lanes)
-        for col in range(TILE_COLS)
-    ]
-    endings = {
-        UNFINISHED: None,
-        ROUNDED: lambda total: builder.fptrunc(total, floats),
-        RAW: lambda total: builder.fptosi(total, words),
-    }
-    for first, (ending, finish) in itertools.product((False, True), endings.items()):
-        with builder.if_then(
-            builder.and_(emit.equals(builder, scaling.first, first), emit.equals(builder, scaling.ending, ending))
-        ):
-            scale(first, finish)
+    weight_scales = _weight_scales(builder, scaling, doubles)
+    with cgutils.for_range(builder, emit.times(builder, scaling.vectors, 2)) as loop:
+        narrow, wide = (emit.times(builder, loop.index, size * lanes) for size in (4, 8))
+        input_scales = emit.load(builder, scaling.input_scales, doubles, wide)
+        for col, weight_scale in enumerate(weight_scales):
+            of_sums, of_totals = (narrow, 4 * col * chosen.rows), (wide, 8 * col * chosen.rows)
+            exact = builder.fmul(widen(emit.load(builder, scaling.sums, stored, *of_sums), doubles), input_scales)
+            before = doubles(None) if first else emit.load(builder, scaling.accumulators, doubles, *of_totals)
+            total = emit.fused(builder, exact, weight_scale, before)
+            if ending == UNFINISHED:
+                emit.store(builder, total, scaling.accumulators, *of_totals)
+            else:
+                rounded = builder.fptosi(total, words) if ending == RAW else builder.fptrunc(total, floats)
+                emit.store(builder, rounded, scaling.sums, *of_sums)

@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.math import NATIVE_HALF, narrow, widen
 
 LANES = 16
@@ -40,10 +41,7 @@ def _each(value: int) -> Any:
 
 
 def _spread(builder: Any, value: Any) -> Any:
-    if isinstance(value.type, ir.VectorType):
-        return value
-    one = builder.insert_element(ir.Constant(_vector(value.type), ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(one, one, _each(0))
+    return value if isinstance(value.type, ir.VectorType) else emit.broadcast(builder, value, LANES)
 
 
 def _by_lane(context: Any, builder: Any, function: Any, signature: Any, values: Any, *rest: Any) -> Any:
@@ -197,10 +195,7 @@ def prefetch(_: Any, flat: Any, index: Any) -> Any:
     """`index` may lie anywhere."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        address = builder.bitcast(_access(context, builder, flat, *args)[0], cgutils.voidptr_t)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+        emit.prefetch(builder, _access(context, builder, flat, *args)[0])
 
     return types.none(flat, types.intp), generate
 
@@ -275,8 +270,7 @@ def fused(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, with one rounding where the CPU can. `b` and `c` may be single numbers."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x, y, z = (_spread(builder, arg) for arg in args)
-        return builder.fadd(builder.fmul(x, y, flags=["contract"]), z, flags=["contract"])
+        return emit.fused(builder, *(_spread(builder, arg) for arg in args))
 
     return a(a, *(kind if kind == a else a.dtype for kind in (b, c))), generate
 

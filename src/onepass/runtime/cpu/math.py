@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from onepass.runtime.compat.numba import COMPILER
+from onepass.runtime.cpu import emit
 
 STRICT = {"error_model": "numpy", "fastmath": False}
 _OPTIONS = {**STRICT, **COMPILER.helper_options}
@@ -59,10 +60,7 @@ def like(_: Any, value: Any, model: Any) -> Any:
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c in the type of `a`, fused where the CPU can."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.fadd(builder.fmul(args[0], args[1], flags=["contract"]), args[2], flags=["contract"])
-
-    return a(a, a, a), generate
+    return a(a, a, a), lambda context, builder, _, args: emit.fused(builder, *args)
 
 
 @intrinsic
