@@ -1,5 +1,4 @@
 import itertools
-import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,15 +7,10 @@ import oracles
 import pytest
 import torch
 from conftest import Place
-from llvmlite import binding as llvm
-from llvmlite import ir
 from oracles import CODES, same_bits, values_of, wide
-from processes import python
 
 import onepass
 from onepass import Quantized, quantize, scaled_linear
-from onepass.gemm.cpu import instructions
-from onepass.runtime.compat.numba import COMPILER
 
 E4M3, E5M2, INT8 = CODES
 PERS = ["tensor", "row", (1, 128), (128, 128)]
@@ -233,64 +227,3 @@ def test_a_thread_whose_first_gpu_work_is_a_product():
     scaled_linear(a, a)  # leaves a block in the allocator's cache, so that the thread makes no call of its own to CUDA
     with ThreadPoolExecutor(1) as pool:
         assert same_bits(pool.submit(scaled_linear, a, a).result(), expected)
-
-
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are instruction sets of x86")
-@pytest.mark.parametrize(
-    "features",
-    [
-        None,
-        pytest.param("+avx512f,+avx512bw,+avx512vl,+avx2,+avx,+fma,+f16c", marks=pytest.mark.targets),
-        pytest.param("+avx2,+avx,+fma,+f16c", marks=pytest.mark.targets),
-        pytest.param("+sse2", marks=pytest.mark.targets),
-    ],
-)
-def test_the_cpus_integer_gemm_is_exact_at_the_ends_of_the_range(features):
-    """With the CPU's own instructions, and with older ones. An instruction that saturates would fail this."""
-    if not set((features or "").split(",")) <= {"", *COMPILER.cpu_features.split(",")}:
-        pytest.skip("this CPU cannot run them")
-    code = """
-import torch, onepass
-torch.manual_seed(0)
-for M, N, K in (4, 1, 1), (5, 3, 63), (7, 131, 1100), (130, 257, 192), (601, 130, 7):
-    for pool in [-128], [127], [-128, 127], range(-128, 128):
-        a, w = (torch.tensor(pool, dtype=torch.int8)[torch.randint(len(pool), (rows, K))] for rows in (M, N))
-        operands = [onepass.Quantized(x, torch.ones(()), "tensor") for x in (a, w)]
-        got = onepass.scaled_linear(*operands, out_dtype=torch.int32)
-        assert torch.equal(got.long(), a.long() @ w.long().T), (M, N, K, pool)
-    a, w = (onepass.quantize(torch.randn(rows, K)) for rows in (M + 9, N))
-    true = onepass.dequantize(a, torch.float64) @ onepass.dequantize(w, torch.float64).T
-    assert (onepass.scaled_linear(a, w) - true).norm() < 1e-6 * true.norm()
-print(onepass.explain(onepass.scaled_linear, *operands).calls[0].kernels[0].name)
-"""
-    older = {} if features is None else {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    assert python(code, **older) == ["gemm_many_rows"]
-
-
-@pytest.mark.parametrize(
-    "triple, features, instruction",
-    [
-        ("x86_64-linux-gnu", "+avx512f,+avx512bw,+avx512vnni", "vpdpbusd"),
-        ("x86_64-linux-gnu", "+avx2,+fma,+avxvnni", "vpdpbusd"),
-        ("x86_64-linux-gnu", "+avx512f,+avx512bw", "vpmaddwd"),
-        ("x86_64-linux-gnu", "+avx2,+fma", "vpmaddwd"),
-        ("aarch64-linux-gnu", "+neon,+dotprod", "sdot"),
-    ],
-)
-def test_the_integer_gemm_compiles_to_each_cpus_own_instruction(triple, features, instruction):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    chosen, module = instructions.best(instructions.INTEGERS, features.split(",")), ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 9), "tile")
-    builder = ir.IRBuilder(function.append_basic_block())
-    instructions.pack_square(builder, chosen, *function.args[:4])
-    instructions.multiply_tile(builder, chosen, instructions.Tile(*function.args))
-    builder.ret_void()
-    try:
-        machine = llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3)
-    except RuntimeError:
-        pytest.skip("this build of LLVM lacks the target")
-    parsed, passes = llvm.parse_assembly(str(module)), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(3))
-    parsed.triple = triple
-    passes.getModulePassManager().run(parsed, passes)
-    assert machine.emit_assembly(parsed).count(instruction) >= instructions.ROWS * chosen.vectors

@@ -103,9 +103,9 @@ def _rotate_four(target: Any, start: int, stride: int, w: Vector, x: Vector, y: 
 
 @outline
 def rotate(source: Any, target: Any, size: int) -> None:
-    """The rotation of `constants.py`, into `target` of the compute type, which may be `source`."""
+    """The rotation of `constants.py`, into `target` of the compute type, which may be `source`. Size 1 does nothing."""
     if size <= LANES:
-        for start in range(0, len(source), LANES):
+        for start in range(0, len(source) if size > 1 else 0, LANES):
             store(target, start, _rotated_lanes(load(source, start, 0), size))
         return
     for start in range(0, len(source), 4 * LANES):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from numba import types
 
 from onepass.gemm.arguments import GemmArgs, GemmResults
@@ -23,6 +24,7 @@ from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
 MOST_ROWS, MOST_INTEGER_ROWS = 6, 12
+_COLS = 64  # of an item, unless the threads would have too few
 
 
 class _Models(NamedTuple):
@@ -146,7 +148,9 @@ def gemm_few_rows(begin: int, end: int, addresses: Any, models: _Models, problem
 
 def bind(args: GemmArgs, results: GemmResults, problem: Problem) -> Callable[..., None]:
     input, sum = (native.INTEGERS.element(0), i32(0)) if problem.a.kind == INTEGER_CODES else (f32(0), f32(0))
-    cols, epilogue = 64 if results.out_scale is None else BLOCK, problem.epilogue
+    epilogue = problem.epilogue
+    plenty = epilogue.N >= 4 * _COLS * torch.get_num_threads()
+    cols = BLOCK if results.out_scale is not None else _COLS if plenty else _COLS // 2
     work = cols * epilogue.halves * problem.M * (problem.a.K // 4 + 16)
     fixed = _Models(input, code_model(format_of(args.w.dtype)), sum), problem, cols
     return spreading(gemm_few_rows, cdiv(epilogue.N, cols), work, (*args.tensors, *results), fixed)

@@ -149,7 +149,7 @@ def norm_forward(begin: int, end: int, addresses: Any, problem: Problem, encodin
         else:
             _normalise(m, stop, problem, rows, weight, bias, problem.centred, np.bool_(False))
         if encoding is not None:
-            rotate(work, rotation)
+            rotate(work, work, rotation)
             encode_row(work, y_at + m * N, scale_at + 4 * m, encoding)
         m = stop
     release(memory)

@@ -129,8 +129,7 @@ def quant_unpack(begin: int, end: int, at: _Addresses, of: Rows, kind: int, rota
         for i in range(of.K if at.global_scale else 0):
             values[i] *= outer
         if kind == _CODES:
-            if rotation > 1:
-                rotate(values, values, rotation)
+            rotate(values, values, rotation)
             encode_row(values, at.values + n * of.K, at.row_scale + 4 * n, encoding)
         else:
             put(values, at.values, kind, n * of.K)

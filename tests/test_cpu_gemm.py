@@ -1,0 +1,141 @@
+"""The CPU's GEMMs at the edges of their tiles, with each set of instructions."""
+
+import itertools
+import platform
+
+import numpy as np
+import pytest
+import torch
+from llvmlite import binding as llvm
+from llvmlite import ir
+from oracles import same_bits, values_of, wide
+from processes import script
+
+import onepass
+from onepass import Quantized, quantize, scaled_linear
+from onepass.gemm.cpu import dots, instructions, nibbles, tiles
+from onepass.runtime.compat.numba import COMPILER
+
+FEW = [(1, 1, 64), (2, 5, 65), (3, 67, 127), (5, 131, 1030), (11, 6, 2111), (12, 600, 192)]
+MANY = [(4, 1, 1), (5, 3, 63), (13, 131, 1100), (64, 96, 1024), (130, 257, 192), (601, 130, 7), (48, 400, 2112)]
+
+
+def spaced(codes):
+    """The same rows, among others that must not be read."""
+    room = torch.full((len(codes), codes.shape[1] + 37), 85, dtype=torch.uint8).view(codes.dtype)
+    return room[:, 5:-32].copy_(codes)
+
+
+def error(got, a, w):
+    true = values_of(a) @ values_of(w).T
+    return np.linalg.norm(wide(got) - true) / np.linalg.norm(true)
+
+
+def test_integer_sums_are_exact_at_the_ends_of_the_range():
+    """An instruction that saturates would fail this."""
+    for (M, N, K), pool in itertools.product(FEW + MANY, ([-128], [127], [-128, 127], range(-128, 128))):
+        a, w = (torch.tensor(pool, dtype=torch.int8)[torch.randint(len(pool), (rows, K))] for rows in (M, N))
+        for layout in torch.clone, spaced:
+            operands = [Quantized(layout(x), torch.ones(()), "tensor") for x in (a, w)]
+            got = scaled_linear(*operands, out_dtype=torch.int32)
+            assert torch.equal(got.long(), a.long() @ w.long().T), (M, N, K, pool)
+        (kernel,) = onepass.explain(scaled_linear, *operands).calls[0].kernels
+        assert kernel.name == ("gemm_few_rows" if (M, N, K) in FEW else "gemm_many_rows")
+
+
+def test_scales_reach_their_own_rows_columns_and_blocks():
+    pers = ("row", "row"), ("tensor", "tensor"), ((1, 128), (128, 128)), ("row", (1, 128))
+    for (M, N, K), dtype, per in itertools.product(FEW + MANY, (torch.int8, torch.float8_e4m3fn), pers):
+        values = (torch.randn(rows, K) * torch.rand(rows, 1).add(0.1) * torch.linspace(0.2, 2, K) for rows in (M, N))
+        a, w = (quantize(x, dtype, each) for x, each in zip(values, per, strict=True))
+        bias = torch.randn(N)
+        assert error(plain := scaled_linear(a, w), a, w) < 1e-6, (M, N, K, dtype, per)
+        assert same_bits(scaled_linear(a, w, bias), plain + bias), (M, N, K, dtype, per)
+
+
+def test_an_integer_row_has_the_same_bits_in_any_batch():
+    for K, per in itertools.product((128, 1000, 2500), ("row", (1, 128))):
+        x, w, bias = torch.randn(40, K), quantize(torch.randn(100, K), torch.int8, per), torch.randn(100)
+        whole = scaled_linear(quantize(x, torch.int8, per), w, bias)
+        for M in 1, 7, 16:
+            assert same_bits(scaled_linear(quantize(x[:M], torch.int8, per), w, bias), whole[:M]), (M, K, per)
+
+
+def test_nibbles_with_each_way_of_decoding():
+    kinds = [("int4", (1, 128)), ("int4", (1, 64)), ("int4", (1, 32)), ("nvfp4", None), ("mxfp4", None)]
+    for (name, per), K, dtype in itertools.product(kinds, (128, 384), (torch.bfloat16, torch.float16)):
+        K += 0 if per == (1, 128) else 64
+        w, a = quantize(torch.randn(70, K), name, per), torch.randn(3, K).to(dtype)
+        a[1] = a[1].bfloat16()  # so that the rows of one call differ in their way
+        assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 2e-6, (name, per, K, dtype)
+
+
+def test_a_nan_scale_stays_in_its_column():
+    values = torch.randn(8, 160)
+    values[3, 0] = torch.nan
+    got = scaled_linear(torch.randn(1, 160).bfloat16(), quantize(values, "int4", (1, 32)))
+    assert got[0].isnan().tolist() == [n == 3 for n in range(8)]
+
+
+def test_subnormal_inputs_count_beside_nibbles():
+    """The instruction that multiplies bfloat16 takes them for zero."""
+    a, w = (torch.randn(1, 256) * 2.0**-129).bfloat16(), quantize(torch.randn(8, 256) * 2.0**40, "mxfp4")
+    assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 1e-6
+
+
+@pytest.mark.targets
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are instruction sets of x86")
+@pytest.mark.parametrize(
+    "features", ["+avx512f,+avx512bw,+avx512vl,+avx2,+avx,+fma,+f16c", "+avx2,+avx,+fma,+f16c", "+sse2"]
+)
+def test_the_same_with_older_instructions(features):
+    if not set(features.split(",")) <= set(COMPILER.cpu_features.split(",")):
+        pytest.skip("this CPU cannot run them")
+    script("-m", "pytest", __file__, "-k", "not instruction", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
+
+
+def assembly(triple, features, emitter, choice, record):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(record._fields)), "loop")
+    builder = ir.IRBuilder(function.append_basic_block())
+    if (result := emitter(builder, choice, record(*function.args))) is not None:
+        builder.store(result, builder.inttoptr(function.args[0], result.type.as_pointer()))
+    builder.ret_void()
+    try:
+        machine = llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3)
+    except RuntimeError:
+        pytest.skip("this build of LLVM lacks the target")
+    parsed, passes = llvm.parse_assembly(str(module)), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(3))
+    parsed.triple = triple
+    passes.getModulePassManager().run(parsed, passes)
+    return machine.emit_assembly(parsed)
+
+
+@pytest.mark.parametrize(
+    "triple, features, instruction",
+    [
+        ("x86_64-linux-gnu", "+avx512f,+avx512bw,+avx512vnni", "vpdpbusd"),
+        ("x86_64-linux-gnu", "+avx2,+fma,+avxvnni", "vpdpbusd"),
+        ("x86_64-linux-gnu", "+avx512f,+avx512bw", "vpmaddwd"),
+        ("x86_64-linux-gnu", "+avx2,+fma", "vpmaddwd"),
+        ("aarch64-linux-gnu", "+neon,+dotprod", "sdot"),
+        ("aarch64-linux-gnu", "+neon", "smull"),
+    ],
+)
+def test_each_cpu_gets_its_own_instruction(triple, features, instruction):
+    chosen = instructions.best(instructions.INTEGERS, features.split(","))
+    for emitter, record, cols in (
+        (tiles.multiply_tile, tiles.Tile, tiles.TILE_COLS),
+        (dots.multiply_rows, dots.Dots, dots.DOT_COLS),
+    ):
+        assert assembly(triple, features, emitter, chosen, record).count(instruction) >= cols * chosen.vectors
+    way = nibbles.way_for_any_input(features.split(","))
+    for others in (
+        (tiles.transpose, chosen, tiles.Square),
+        (tiles.scale_tile, chosen, tiles.Scaling),
+        (nibbles.arrange, way, nibbles.Inputs),
+        (nibbles.row_product, way, nibbles.Row),
+    ):
+        assert assembly(triple, features, *others)
