@@ -24,7 +24,8 @@ from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
 MOST_ROWS, MOST_INTEGER_ROWS = 6, 12
-_COLS = 64  # of an item, unless the threads would have too few
+_ITEM_PRODUCTS = 1 << 18  # enough that the wait for an item's first weights counts for little
+_MOST_COLS = 512
 
 
 class _Models(NamedTuple):
@@ -146,11 +147,16 @@ def gemm_few_rows(begin: int, end: int, addresses: Any, models: _Models, problem
         release(memory)
 
 
+def _columns(problem: Problem, unit: int) -> int:
+    """Of an item: a multiple of `unit`, such that the threads have equal shares."""
+    N, threads = problem.epilogue.N, torch.get_num_threads()
+    items = threads * max(cdiv(problem.M * N * problem.a.K, _ITEM_PRODUCTS * threads), cdiv(N, _MOST_COLS * threads))
+    return cdiv(N, items * unit) * unit
+
+
 def bind(args: GemmArgs, results: GemmResults, problem: Problem) -> Callable[..., None]:
     input, sum = (native.INTEGERS.element(0), i32(0)) if problem.a.kind == INTEGER_CODES else (f32(0), f32(0))
-    epilogue = problem.epilogue
-    plenty = epilogue.N >= 4 * _COLS * torch.get_num_threads()
-    cols = BLOCK if results.out_scale is not None else _COLS if plenty else _COLS // 2
+    epilogue, cols = problem.epilogue, _columns(problem, 2 * LANES if results.out_scale is None else BLOCK)
     work = cols * epilogue.halves * problem.M * (problem.a.K // 4 + 16)
     fixed = _Models(input, code_model(format_of(args.w.dtype)), sum), problem, cols
     return spreading(gemm_few_rows, cdiv(epilogue.N, cols), work, (*args.tensors, *results), fixed)
