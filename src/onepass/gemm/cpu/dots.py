@@ -62,18 +62,7 @@ def _in_registers(builder: Any, chosen: InstructionSet, dots: Dots, rows: int) -
                 for own, each in zip(totals, values, strict=True):
                     accumulate(builder, chosen, own[col], builder.xor(weights, chosen.offsets), each)
     for row, own in enumerate(totals):
-        sums = _sums_of_lanes(builder, [builder.load(total) for total in own])
+        sums = emit.sums_of_lanes(builder, [builder.load(total) for total in own])
         for col in range(DOT_COLS):
             place = emit.times(builder, dots.row_stride, row), emit.times(builder, dots.col_stride, col)
             emit.store(builder, builder.extract_element(sums, I32(col)), dots.sums, *place)
-
-
-def _sums_of_lanes(builder: Any, vectors: list[Any]) -> Any:
-    """Of four vectors, as one of four lanes. The first two rounds move no lane out of its 128 bits."""
-
-    def folded(first: Any, second: Any, width: int) -> Any:
-        lanes = first.type.count
-        lower = [lane - width + lanes if lane & width else lane for lane in range(lanes)]
-        return builder.add(*(emit.shuffled(builder, first, second, [i + up for i in lower]) for up in (0, width)))
-
-    return emit.halved(builder, folded(folded(*vectors[:2], 1), folded(*vectors[2:], 1), 2), DOT_COLS)

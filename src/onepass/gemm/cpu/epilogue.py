@@ -13,7 +13,7 @@ from onepass.quant.cpu_math import encode_row
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import I8, LINE
 from onepass.runtime.cpu.lanes import LANES, peek, poke
-from onepass.runtime.cpu.math import inline, outline, round_up, row, widen_run
+from onepass.runtime.cpu.math import expanded, inline, outline, round_up, row, widen_run
 from onepass.runtime.cpu.rows import KINDS, fetch, put, row_at
 
 _FLOAT32, _FLOAT64 = KINDS[torch.float32], KINDS[torch.float64]
@@ -74,7 +74,7 @@ def ends_with_bias(at: Addresses, epilogue: Epilogue) -> bool:
     return stored_as_is and epilogue.activation < 0 and not at.gate and not at.residual
 
 
-@outline
+@expanded
 def finish(accumulators: Any, ups: Any, block: Block, at: Addresses, epilogue: Epilogue, working: Any) -> None:
     """The accumulators of `block` are float32, or the bits of int32 for a raw result, and are overwritten.
 

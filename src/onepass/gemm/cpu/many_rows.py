@@ -30,7 +30,7 @@ from onepass.quant.constants import BLOCK
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import f32, outline, round_up, row
+from onepass.runtime.cpu.math import expanded, f32, outline, round_up, row
 from onepass.runtime.cpu.rows import address_of, release, row_at, scratch, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
@@ -53,9 +53,9 @@ class _Buffers(NamedTuple):
     panels: int
     panel_bytes: int
     input_scales: int  # _MOST_ITEM_ROWS for each block of K
-    weights: int  # TILE_COLS rows of one block
-    excess: int
-    weight_scales: int
+    weights: int  # TILE_COLS rows of STEP
+    excess: int  # TILE_COLS for each block of those
+    weight_scales: int  # _MOST_ITEM_COLS for each
     sums: int  # _ITEM_SIZE words for each half: for each panel, its columns one after another
     accumulators: int  # float64, laid out as one half of the sums
 
@@ -80,18 +80,18 @@ def _pack(spare: Any, buffers: _Buffers, at: Addresses, a: Operand, step: int, t
         read_scales(row_at(buffers.input_scales, 0.0, k // step * _MOST_ITEM_ROWS, height), at.a_scale, a, top, k)
 
 
-@outline
+@expanded
 def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, part: Block, half: int, k: int) -> None:
-    """Add the block of K that starts at `k` to the totals of one half of `part`. The last leaves them in the sums."""
+    """Add STEP elements of K, from `k` on, to the totals of one half of `part`. The last leave them in the sums."""
     w, step, epilogue, (lanes, rows, itemsize, _) = problem.w, problem.step, problem.epilogue, native.sizes_of(element)
-    left, depth, first = half * epilogue.N + part.left, min(step, w.K - k), np.intp(k == 0)
-    ending = UNFINISHED if k + depth < w.K else RAW if epilogue.out_kind == ACCUMULATORS else ROUNDED
-    after = at.w + (left * w.stride + k + step if ending == UNFINISHED else (left + part.width) * w.stride)
-    by_row, share = buffers.input_scales + 8 * (k // step) * _MOST_ITEM_ROWS, (rows * TILE_COLS - 1) // part.width + 1
-    if depth and (first or w.group.cols):
-        read_scales(row_at(buffers.weight_scales, 0.0, 0, part.width), at.w_scale, w, left, k)
+    left, depth, last = half * epilogue.N + part.left, min(STEP, w.K - k), k + STEP >= w.K
+    after = at.w + ((left + part.width) * w.stride if last else left * w.stride + k + STEP)
+    final, share = RAW if epilogue.out_kind == ACCUMULATORS else ROUNDED, (rows * TILE_COLS - 1) // part.width + 1
+    for block, i in enumerate(range(0, depth, step)):
+        scales = row_at(buffers.weight_scales, 0.0, block * _MOST_ITEM_COLS, part.width)
+        read_scales(scales, at.w_scale, w, left, k + i)
     for n in range(0, part.width, TILE_COLS):
-        taken, by_column = Block(left + n, k, min(TILE_COLS, part.width - n), depth), buffers.weight_scales + 8 * n
+        taken = Block(left + n, k, min(TILE_COLS, part.width - n), depth)
         weights, stride = at.w + taken.top * w.stride + k, w.stride
         ahead = weights + TILE_COLS * w.stride if n + TILE_COLS < part.width else after
         if itemsize > 1 or taken.height < TILE_COLS or depth % LINE:
@@ -99,14 +99,21 @@ def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, 
             read_block(element, weights, stride, at.w, w, taken)
         for m in range(0, part.height, rows):
             height, start, done = min(rows, part.height - m), m * _MOST_ITEM_COLS + n * rows, n // TILE_COLS * share
-            if ending != UNFINISHED and half == 0:  # a share of the panel's rows with each tile, so that none waits
+            if last and half == 0:  # a share of the panel's rows with each tile, so that none waits long
                 expect(Block(part.top + m + done, part.left, min(share, height - done), part.width), at, epilogue)
             panel = buffers.panels + m // rows * buffers.panel_bytes + k * itemsize * rows
             sums, totals = buffers.sums + 4 * (half * _ITEM_SIZE + start), buffers.accumulators + 8 * start
-            vectors, fresh = (height + lanes - 1) // lanes, np.intp(m == 0)
-            tile = Tile(panel, vectors, weights, stride, depth, ahead, w.stride, buffers.excess, fresh, sums)
-            native.multiply_tile(element, tile)
-            native.scale_tile(element, Scaling(sums, vectors, by_row + 8 * m, by_column, totals, first, ending))
+            vectors, fresh, excess = (height + lanes - 1) // lanes, np.intp(m == 0), buffers.excess
+            by_row = buffers.input_scales + 8 * (k // step * _MOST_ITEM_ROWS + m)
+            by_column = buffers.weight_scales + 8 * n
+            for i in range(0, max(depth, 1), step):
+                inputs, own, count = panel + i * itemsize * rows, weights + i * itemsize, min(step, depth - i)
+                tile = Tile(inputs, vectors, own, stride, count, ahead + i, w.stride, excess, fresh, sums)
+                native.multiply_tile(element, tile)
+                first, ending = np.intp(k + i == 0), final if k + i + step >= w.K else UNFINISHED
+                native.scale_tile(element, Scaling(sums, vectors, by_row, by_column, totals, first, ending))
+                by_row, by_column = by_row + 8 * _MOST_ITEM_ROWS, by_column + 8 * _MOST_ITEM_COLS
+                excess += 4 * TILE_COLS
 
 
 @outline
@@ -119,7 +126,7 @@ def _transpose_back(element: Any, sums: int, m: int, width: int, bias: int, targ
         native.transpose(element, Square(source + 4 * n * rows, 4 * rows, target + 4 * n, 4 * stride, 0, added))
 
 
-@outline
+@expanded
 def _store(element: Any, sums: int, part: Block, at: Addresses, epilogue: Epilogue, strips: Any) -> None:
     """Whole squares that need only a bias go straight to the result, and others by way of `strips`."""
     (top, left, height, width), lanes = part, native.sizes_of(element).lanes
@@ -147,7 +154,8 @@ def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: 
     panel_memory, panels = scratch((item.rows + rows - 1) // rows * panel_bytes)
     sum_memory, sums = scratch(16 * _ITEM_SIZE)  # a word for each half, and a float64 accumulator
     row_memory, (spare,) = workspace(element, max(lanes * _RUN, TILE_COLS * (STEP + LINE)), (True,))
-    scale_memory, scales = workspace(0.0, max(blocks * _MOST_ITEM_ROWS, _MOST_ITEM_COLS), (True, True, True))
+    most_scales = max(blocks * _MOST_ITEM_ROWS, STEP // step * _MOST_ITEM_COLS)
+    scale_memory, scales = workspace(0.0, most_scales, (True, True, True))
     strip_memory, strips = workspace(f32(0), lanes * item.cols, (True, True, True, True))
     by_row, by_column, excess = address_of(scales[0]), address_of(scales[1]), address_of(scales[2])
     buffers = _Buffers(panels, panel_bytes, by_row, address_of(spare), excess, by_column, sums, sums + 8 * _ITEM_SIZE)
@@ -157,7 +165,7 @@ def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: 
         if index == begin or left == 0:
             _pack(spare, buffers, at, a, step, top, part.height)
         for half in range(epilogue.halves):
-            for k in range(0, max(a.K, 1), step):
+            for k in range(0, max(a.K, 1), STEP):
                 _multiply(element, buffers, at, problem, part, half, k)
         _store(element, sums, part, at, epilogue, strips)
     for memory in strip_memory, scale_memory, row_memory, sum_memory, panel_memory:

@@ -125,4 +125,4 @@ def row_product(builder: Any, way: int, row: Row) -> Any:
             )
             scales = emit.shuffled(builder, scales, scales, [lane * groups // LANES for lane in range(LANES)])
             builder.store(emit.fused(builder, sums, scales, builder.load(total)), total)
-    return emit.sum_of_lanes(builder, builder.load(total))
+    return builder.extract_element(emit.sums_of_lanes(builder, [builder.load(total)]), I32(0))

@@ -58,7 +58,7 @@ class Tile(NamedTuple):
     depth: Any  # elements of K. The weights are read in whole multiples of LINE, and are zero after these.
     ahead: Any  # the stored codes of the next tile, which are prefetched meanwhile
     ahead_stride: Any
-    excess: Any  # a register for each column: what the inputs' offset adds to its sums
+    excess: Any  # int32 for each column: what the inputs' offset adds to its sums
     fresh: Any  # nonzero if the weights are new, so that the excess is yet to be found
     sums: Any  # receives TILE_COLS columns of `rows` words
 
@@ -69,21 +69,17 @@ def multiply_tile(builder: Any, chosen: InstructionSet, tile: Tile) -> None:
             _multiply_vectors(builder, chosen, tile, vectors)
 
 
-def _begin_line(builder: Any, chosen: InstructionSet, tile: Tile, k: Any) -> None:
+def _begin_line(builder: Any, chosen: InstructionSet, tile: Tile, excess: list[Any], k: Any) -> None:
     """What is done once for each line of fresh weights."""
-    for col in range(TILE_COLS):
+    for col, own in enumerate(excess):
         ahead = emit.pointer(builder, tile.ahead, I8, emit.times(builder, tile.ahead_stride, col), k)
         emit.prefetch(builder, ahead, level=2)
-        start, excess = emit.times(builder, tile.weight_stride, col), _excess_at(builder, chosen, tile, col)
+        start = emit.times(builder, tile.weight_stride, col)
         if chosen.itemsize == 1:  # they are read in place
             emit.prefetch(builder, emit.pointer(builder, tile.weights, I8, start, k, LINE))
         for i in range(0, LINE if chosen.offset else 0, 4 * chosen.lanes):
             weights = emit.load(builder, tile.weights, chosen.words, start, k, i)
-            accumulate(builder, chosen, excess, chosen.offsets, weights)
-
-
-def _excess_at(builder: Any, chosen: InstructionSet, tile: Tile, col: int) -> Any:
-    return emit.pointer(builder, tile.excess, chosen.words, 4 * chosen.lanes * col)
+            accumulate(builder, chosen, own, chosen.offsets, weights)
 
 
 def _multiply_word(builder: Any, chosen: InstructionSet, tile: Tile, totals: list[list[Any]], along: Any) -> None:
@@ -100,23 +96,23 @@ def _multiply_vectors(builder: Any, chosen: InstructionSet, tile: Tile, vectors:
     lanes, size, fresh = chosen.lanes, tile.depth.type, cgutils.as_bool_bit(builder, tile.fresh)
     zeros = ir.VectorType(I32 if chosen.integer else F32, lanes)(None)
     totals = [[cgutils.alloca_once_value(builder, zeros) for _ in range(vectors)] for _ in range(TILE_COLS)]
-    with builder.if_then(fresh):
-        for col in range(TILE_COLS if chosen.offset else 0):
-            builder.store(zeros, _excess_at(builder, chosen, tile, col))
+    excess = [cgutils.alloca_once_value(builder, chosen.words(None)) for _ in range(TILE_COLS)]
     with cgutils.for_range_slice(builder, size(0), tile.depth, size(LINE)) as (k, _):
         with builder.if_then(fresh):
-            _begin_line(builder, chosen, tile, k)
+            _begin_line(builder, chosen, tile, excess, k)
         end = emit.least(builder, builder.add(k, size(LINE)), tile.depth)
         begin, end = (emit.times(builder, each, chosen.itemsize) for each in (k, end))
         with cgutils.for_range_slice(builder, begin, end, size(4)) as (along, _):
             _multiply_word(builder, chosen, tile, totals, along)
+    with builder.if_then(fresh):
+        for col in range(0, TILE_COLS if chosen.offset else 0, 2):
+            pair = emit.sums_of_lanes(builder, [builder.load(each) for each in excess[col : col + 2]])
+            emit.store(builder, pair, tile.excess, 4 * col)
     for col, own in enumerate(totals):
-        sums = [builder.load(total) for total in own]
-        if chosen.offset:
-            excess = emit.sum_of_lanes(builder, builder.load(_excess_at(builder, chosen, tile, col)))
-            sums = [builder.sub(each, emit.broadcast(builder, excess, lanes)) for each in sums]
-        for vector, each in enumerate(sums):
-            emit.store(builder, each, tile.sums, 4 * (col * chosen.rows + vector * lanes))
+        less = emit.broadcast(builder, emit.load(builder, tile.excess, I32, 4 * col), lanes)
+        for vector, total in enumerate(map(builder.load, own)):
+            sums = builder.sub(total, less) if chosen.offset else total
+            emit.store(builder, sums, tile.sums, 4 * (col * chosen.rows + vector * lanes))
 
 
 class Scaling(NamedTuple):

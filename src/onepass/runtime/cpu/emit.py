@@ -43,16 +43,19 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     return shuffled(builder, one, one, [0] * lanes)
 
 
-def halved(builder: Any, vector: Any, lanes: int) -> Any:
-    """Add its two halves, until `lanes` are left."""
-    add = builder.add if isinstance(vector.type.element, ir.IntType) else builder.fadd
-    while (half := vector.type.count // 2) >= lanes:
+def sums_of_lanes(builder: Any, vectors: list[Any]) -> Any:
+    """Of one, two or four vectors, each in a lane of the result. The first rounds move no lane out of its 128 bits."""
+    add = builder.add if isinstance(vectors[0].type.element, ir.IntType) else builder.fadd
+    count, width = len(vectors), 1
+    while width < count:
+        lanes, pairs = vectors[0].type.count, zip(vectors[::2], vectors[1::2], strict=True)
+        lower = [lane - width + lanes if lane & width else lane for lane in range(lanes)]
+        vectors = [add(*(shuffled(builder, a, b, [i + up for i in lower]) for up in (0, width))) for a, b in pairs]
+        width *= 2
+    (vector,) = vectors
+    while (half := vector.type.count // 2) >= count:
         vector = add(*(shuffled(builder, vector, vector, range(start, start + half)) for start in (0, half)))
     return vector
-
-
-def sum_of_lanes(builder: Any, vector: Any) -> Any:
-    return builder.extract_element(halved(builder, vector, 1), I32(0))
 
 
 def pointer(builder: Any, address: Any, kind: Any, *offsets: Any) -> Any:

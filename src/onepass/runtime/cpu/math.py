@@ -20,7 +20,8 @@ from onepass.runtime.cpu import emit
 STRICT = {"error_model": "numpy", "fastmath": False}
 _OPTIONS = {**STRICT, **COMPILER.helper_options}
 inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
-expanded = numba.njit(inline="always", **_OPTIONS)  # for a helper that returns a view
+# For a helper that returns a view, or a large one that a kernel calls once, which would otherwise be compiled twice.
+expanded = numba.njit(inline="always", **_OPTIONS)
 f32, i16, i32, u32 = np.float32, np.int16, np.int32, np.uint32
 
 # Without F16C, LLVM turns a float16 cast into a call to a library that Numba does not link.
