@@ -16,7 +16,7 @@ from onepass import Quantized, quantize, scaled_linear
 from onepass.gemm.cpu import dots, instructions, nibbles, tiles
 from onepass.runtime.compat.numba import COMPILER
 
-FEW = [(1, 1, 64), (2, 5, 65), (3, 67, 127), (5, 131, 1030), (11, 6, 2111), (12, 600, 192)]
+FEW = [(1, 1, 64), (2, 5, 65), (3, 67, 127), (5, 131, 1030), (11, 6, 2111), (8, 600, 192), (19, 70, 576)]
 MANY = [(4, 1, 1), (5, 3, 63), (13, 131, 1100), (64, 96, 1024), (130, 257, 192), (601, 130, 7), (48, 400, 2112)]
 
 

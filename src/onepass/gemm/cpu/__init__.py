@@ -10,25 +10,13 @@ from onepass.gemm import groups
 from onepass.gemm.arguments import GemmArgs, GemmResults, GroupedArgs, InputGradientArgs
 from onepass.gemm.cpu import few_rows, many_rows
 from onepass.gemm.cpu.packed import packed_linear as packed_linear
-from onepass.gemm.cpu.problem import INTEGER_CODES, STEP, Problem, epilogue_of, operand_of
+from onepass.gemm.cpu.problem import STEP, Problem, epilogue_of, operand_of
 from onepass.gemm.operands import Strides, in_rows, low_rank_as_residual, strides_in_place
 from onepass.quant import cpu as conversions
 from onepass.quant.constants import Group
 from onepass.quant.packed.arguments import Packed
 from onepass.quant.packed.cpu import unpack_into
-from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.pages import expect_writes
-
-_LONGEST_PADDED, _FEWEST_UNPADDED = 1 << 16, 32
-
-
-def _are_few(problem: Problem) -> bool:
-    M, K = problem.M, problem.a.K
-    if K > _LONGEST_PADDED:  # a panel would be far larger than a few such rows
-        return M < _FEWEST_UNPADDED
-    if problem.a.kind == INTEGER_CODES:
-        return M <= few_rows.MOST_INTEGER_ROWS and K >= LINE
-    return M <= few_rows.MOST_ROWS
 
 
 def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callable[..., object]:
@@ -37,7 +25,7 @@ def _in_place(args: GemmArgs, results: GemmResults, strides: Strides) -> Callabl
     w = operand_of(args.w, strides.w, scaled, Group(*args.w_group))
     M, step = results.out.shape[:-1].numel(), a.group.cols or w.group.cols or STEP
     problem = Problem(M, step, a, w, epilogue_of(args, results.out, strides))
-    return expect_writes((few_rows if _are_few(problem) else many_rows).bind(args, results, problem), results)
+    return expect_writes((few_rows if few_rows.suits(problem) else many_rows).bind(args, results, problem), results)
 
 
 def scaled_linear(args: GemmArgs, results: GemmResults) -> Callable[..., object]:

@@ -13,7 +13,7 @@ from onepass.quant.cpu_math import encode_row
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import I8, LINE
 from onepass.runtime.cpu.lanes import LANES, peek, poke
-from onepass.runtime.cpu.math import expanded, inline, outline, round_up, row, widen_run
+from onepass.runtime.cpu.math import expanded, inline, keep_loops_short, outline, round_up, row, widen_run
 from onepass.runtime.cpu.rows import KINDS, fetch, put, row_at
 
 _FLOAT32, _FLOAT64 = KINDS[torch.float32], KINDS[torch.float64]
@@ -37,6 +37,7 @@ def _prefetch_line(_: Any, address: Any) -> Any:
 
 @inline
 def _prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
+    keep_loops_short()
     for m in range(block.top, block.top + block.height if address else 0):
         for i in range(0, block.width * itemsize, LINE):
             _prefetch_line(address + (m * stride + block.left) * itemsize + i)
@@ -45,12 +46,14 @@ def _prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
 @inline
 def expect(block: Block, at: Addresses, epilogue: Epilogue) -> None:
     """Prefetch what `finish` will need for `block`, whose rows lie too far apart for the CPU to foresee."""
+    keep_loops_short()
     _prefetch(at.out, epilogue.out_itemsize, epilogue.N, block)
     _prefetch(at.residual, epilogue.residual_itemsize, epilogue.strides.residual, block)
 
 
 @outline
 def _add_to_each_row(rows: Any, other: Any) -> None:
+    keep_loops_short()
     for start in range(0, len(rows), round_up(len(other), LANES)):
         for n in range(0, len(other), LANES):
             poke(rows, start + n, peek(other, n) + peek(rows, start + n))
@@ -58,6 +61,7 @@ def _add_to_each_row(rows: Any, other: Any) -> None:
 
 @outline
 def _multiply(values: Any, other: Any) -> None:
+    keep_loops_short()
     for n in range(0, len(values), LANES):
         poke(values, n, peek(values, n) * peek(other, n))
 

@@ -18,12 +18,15 @@ from onepass.quant.formats import format_of
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import AHEAD, LINE
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import by_type, f32, float_of, fma, i32, outline, round_up, row
+from onepass.runtime.cpu.math import by_type, f32, float_of, fma, i32, keep_loops_short, outline, round_up, row
 from onepass.runtime.cpu.rows import address_of, release, row_at, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
-MOST_ROWS, MOST_INTEGER_ROWS = 6, 12
+MOST_ROWS = 6  # of floats
+# Rows of INT8 that `many_rows`, which pads them to whole vectors, takes longer over. Short blocks of K favour it.
+_INTEGER_ROWS, _INTEGER_ROWS_OF_SHORT_BLOCKS, _SHORT_BLOCK = {*range(13), *range(17, 21)}, range(9), 256
+_LONGEST_PADDED, _FEWEST_UNPADDED = 1 << 16, 32
 _ITEM_PRODUCTS = 1 << 18  # enough that the wait for an item's first weights counts for little
 _MOST_COLS = 512
 
@@ -62,6 +65,7 @@ def _multiply(sums: Any, inputs: Any, weights: Any, width: Any, problem: Any, sp
 
     def integers(sums: Any, inputs: Any, weights: Any, width: int, problem: Problem, spare: Any) -> None:
         M, step, w, padded = problem.M, problem.step, problem.w, round_up(width, LANES)
+        keep_loops_short()
         source, stride = address_of(inputs), round_up(w.K, LINE) * inputs.itemsize
         run = round_up(width, DOT_COLS) // DOT_COLS  # memory is quickest when each stream of addresses is unbroken
         apart, last = run * w.stride, address_of(weights) + (width - 1) * w.stride
@@ -125,6 +129,7 @@ def _scale(target: Any, sums: Any, scaling: _Scaling, at: Addresses, problem: Pr
 @kernel
 def gemm_few_rows(begin: int, end: int, addresses: Any, models: _Models, problem: Problem, cols: int) -> None:
     """An item is `cols` columns."""
+    keep_loops_short()
     at, (M, step, a, w, epilogue) = Addresses(*addresses), problem
     N, stride, blocks = epilogue.N, round_up(a.K, LINE), (a.K + step - 1) // step
     input_memory, (inputs,) = workspace(models.input, M * stride, (True,))
@@ -145,6 +150,15 @@ def gemm_few_rows(begin: int, end: int, addresses: Any, models: _Models, problem
         finish(gates, ups, Block(0, left, M, width), at, epilogue, spare)
     for memory in run_memory, wide_memory, sum_memory, input_memory:
         release(memory)
+
+
+def suits(problem: Problem) -> bool:
+    M, K = problem.M, problem.a.K
+    if K > _LONGEST_PADDED:  # a panel would be far larger than a few such rows
+        return M < _FEWEST_UNPADDED
+    if problem.a.kind != INTEGER_CODES:
+        return M <= MOST_ROWS
+    return K >= LINE and M in (_INTEGER_ROWS if min(K, problem.step) > _SHORT_BLOCK else _INTEGER_ROWS_OF_SHORT_BLOCKS)
 
 
 def _columns(problem: Problem, unit: int) -> int:

@@ -30,7 +30,7 @@ from onepass.quant.constants import BLOCK
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import expanded, f32, outline, round_up, row
+from onepass.runtime.cpu.math import expanded, f32, keep_loops_short, outline, round_up, row
 from onepass.runtime.cpu.rows import address_of, release, row_at, scratch, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
@@ -63,6 +63,7 @@ class _Buffers(NamedTuple):
 @outline
 def _pack(spare: Any, buffers: _Buffers, at: Addresses, a: Operand, step: int, top: int, height: int) -> None:
     """Rows of the input into the panels, by way of `spare`, and their scales."""
+    keep_loops_short()
     element = spare[0]
     lanes, rows, itemsize, offset = native.sizes_of(element)
     for m in range(0, height, lanes):
@@ -119,6 +120,7 @@ def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, 
 @outline
 def _transpose_back(element: Any, sums: int, m: int, width: int, bias: int, target: int, stride: int) -> None:
     """One register's rows of `sums`, from row `m` on, plus any bias, into rows `stride` words apart."""
+    keep_loops_short()
     lanes, rows, _, _ = native.sizes_of(element)
     source = sums + 4 * (m // rows * rows * _MOST_ITEM_COLS + m % rows)
     for n in range(0, width, lanes):
@@ -147,6 +149,7 @@ def _store(element: Any, sums: int, part: Block, at: Addresses, epilogue: Epilog
 
 @kernel
 def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: Problem, item: _Item) -> None:
+    keep_loops_short()
     at, (M, step, a, _, epilogue) = Addresses(*addresses), problem
     N, (lanes, rows, itemsize, _) = epilogue.N, native.sizes_of(element)
     across, blocks = (N + item.cols - 1) // item.cols, (a.K + step - 1) // step

@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from onepass.gemm.cpu.problem import BFLOAT16, FLOAT_CODES, INTEGER_CODES, Block, Operand
-from onepass.quant.constants import ROW
+from onepass.quant.constants import BLOCK, ROW
 from onepass.quant.cpu_math import decode, scale_at
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import I8, LINE
@@ -82,9 +82,11 @@ def read_block(element: Any, target: int, stride: int, address: int, of: Operand
 @outline
 def read_scales(target: Any, address: int, of: Operand, top: int, k: int) -> None:
     """Of the rows from `top` on, at column `k`. In float64, where the product of two scales is exact."""
-    stored = row_at(address, f32(0), 0, 0)
+    stored, scale = row_at(address, f32(0), 0, 0), f32(1)
     if of.scaled and of.group == ROW:
         widen_run(row(stored, top, 1, len(target)), target)
-    else:
-        for i in range(len(target)):
-            target[i] = scale_at(stored, top + i, k, of.K, of.group) if of.scaled else f32(1)
+        return
+    for i in range(len(target)):
+        if of.scaled and (i == 0 or of.group.rows == 1 or (top + i) % BLOCK == 0):  # where a group can start
+            scale = scale_at(stored, top + i, k, of.K, of.group)
+        target[i] = scale

@@ -16,7 +16,18 @@ from onepass.quant.packed.arguments import MIDDLE
 from onepass.quant.packed.cpu_math import E4M3_CODES, INTEGERS, Rows, read_scales, read_values, rows_of
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import add_any_order, bits_of, f32, i32, inline, outline, round_up, row, widen_run
+from onepass.runtime.cpu.math import (
+    add_any_order,
+    bits_of,
+    f32,
+    i32,
+    inline,
+    keep_loops_short,
+    outline,
+    round_up,
+    row,
+    widen_run,
+)
 from onepass.runtime.cpu.rows import KINDS, address_of, fetch, release, row_at, workspace
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
@@ -82,6 +93,7 @@ def _product(paired: bool, of: Row) -> Any:
 @outline
 def _multiply_nibbles(results: Any, inputs: _Inputs, codes: int, scales: Any, spare: Any, of: Rows, count: int) -> None:
     """Add the products with `count` rows of codes. A last chunk that is not whole is copied to `spare`, and padded."""
+    keep_loops_short()
     whole, groups, integer = of.K // CHUNK, CHUNK // of.group, np.intp(of.code_kind == INTEGERS)
     last_codes, last_scales = row_at(address_of(spare), np.uint8(0), 0, of.K % CHUNK // 2), row(spare, 1, LANES, 0)
     for i in range(count):

@@ -52,6 +52,12 @@ float_of = _bitcast({types.int32: types.float32, types.int64: types.float64})
 
 
 @intrinsic
+def keep_loops_short(_: Any) -> Any:
+    """Stop LLVM from unrolling the loops of the calling function, which takes long and gains nothing on vectors."""
+    return types.none(), lambda context, builder, *_: builder.function.attributes.add("optsize")
+
+
+@intrinsic
 def like(_: Any, value: Any, model: Any) -> Any:
     """`value` in the type of `model`. A bare literal would turn float32 arithmetic into float64."""
     return model(value, model), lambda context, builder, _, args: context.cast(builder, args[0], value, model)
