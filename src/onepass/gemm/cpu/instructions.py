@@ -72,7 +72,7 @@ def best(choices: Sequence[InstructionSet], features: Collection[str]) -> Instru
 def add_products(builder: Any, chosen: InstructionSet, total: Any, first: Any, second: Any) -> Any:
     """To each lane of `total`, those of the elements in that word of the two registers."""
     if chosen.element is np.float32:
-        return emit.fused(builder, *(builder.bitcast(each, total.type) for each in (first, second)), total)
+        return emit.fused(builder, builder.bitcast(first, total.type), builder.bitcast(second, total.type), total)
     if chosen.dot is None:
         halves, wide = (ir.VectorType(kind, 2 * chosen.lanes) for kind in (I16, I32))
         product = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (first, second)))

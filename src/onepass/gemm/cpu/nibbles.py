@@ -97,9 +97,10 @@ def _chunk_in_pairs(builder: Any, words: Any, inputs: Any, table: Any) -> Any:
 
 def _chunk(builder: Any, way: int, integer: bool, words: Any, inputs: Any) -> Any:
     """For each word, the sum of its codes times their inputs."""
-    table, sums = _FLOATS(_INTEGER_VALUES if integer else _E2M1_VALUES), []
+    table = _FLOATS(_INTEGER_VALUES if integer else _E2M1_VALUES)
     if way == PAIRS:
         return _chunk_in_pairs(builder, words, inputs, table)
+    sums: list[Any] = []
     for i in range(8):
         if way == TABLE:
             codes = builder.lshr(words, _each(_WORDS, 4 * i))
