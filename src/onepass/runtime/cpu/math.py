@@ -15,11 +15,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from onepass.runtime.compat.numba import COMPILER
+from onepass.runtime.cpu import emit
 
 STRICT = {"error_model": "numpy", "fastmath": False}
 _OPTIONS = {**STRICT, **COMPILER.helper_options}
 inline, outline = numba.njit(forceinline=True, **_OPTIONS), numba.njit(**_OPTIONS)  # for kernels to call
-expanded = numba.njit(inline="always", **_OPTIONS)  # for a helper that returns a view
+# For a helper that returns a view, or a large one that a kernel calls once, which would otherwise be compiled twice.
+expanded = numba.njit(inline="always", **_OPTIONS)
 f32, i16, i32, u32 = np.float32, np.int16, np.int32, np.uint32
 
 # Without F16C, LLVM turns a float16 cast into a call to a library that Numba does not link.
@@ -50,6 +52,12 @@ float_of = _bitcast({types.int32: types.float32, types.int64: types.float64})
 
 
 @intrinsic
+def keep_loops_short(_: Any) -> Any:
+    """Stop LLVM from unrolling the loops of the calling function, which takes long and gains nothing on vectors."""
+    return types.none(), lambda context, builder, *_: builder.function.attributes.add("optsize")
+
+
+@intrinsic
 def like(_: Any, value: Any, model: Any) -> Any:
     """`value` in the type of `model`. A bare literal would turn float32 arithmetic into float64."""
     return model(value, model), lambda context, builder, _, args: context.cast(builder, args[0], value, model)
@@ -59,10 +67,7 @@ def like(_: Any, value: Any, model: Any) -> Any:
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c in the type of `a`, fused where the CPU can."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.fadd(builder.fmul(args[0], args[1], flags=["contract"]), args[2], flags=["contract"])
-
-    return a(a, a, a), generate
+    return a(a, a, a), lambda context, builder, _, args: emit.fused(builder, *args)
 
 
 @intrinsic
@@ -174,6 +179,12 @@ def copy(_: Any, source: Any, target: Any) -> Any:
         cgutils.raw_memcpy(builder, made.data, given.data, given.nitems, given.itemsize)
 
     return types.none(source, source), generate
+
+
+@inline
+def round_up(count: int, unit: int) -> int:
+    """`unit` is a power of two."""
+    return count + unit - 1 & -unit
 
 
 SEGMENT = 8192
