@@ -8,7 +8,8 @@ import torch
 from onepass.quant.cpu_math import decode
 from onepass.quant.formats import E4M3, E8M0, Format
 from onepass.quant.packed.arguments import MIDDLE
-from onepass.runtime.cpu.math import bits_of, f32, float_of, i32, inline, outline, row
+from onepass.runtime.cpu.lanes import LANES, peek, poke
+from onepass.runtime.cpu.math import bits_of, f32, float_of, i32, inline, outline
 from onepass.runtime.cpu.rows import KINDS, fetch, row_at
 from onepass.runtime.layout import cdiv
 
@@ -62,7 +63,7 @@ def read_scales(target: Any, address: int, of: Rows, n: int) -> None:
 
 @outline
 def read_values(target: Any, scales: Any, codes_at: int, zero_points_at: int, of: Rows, n: int) -> None:
-    """Row `n` under `scales`, which are its own, with no global scale."""
+    """Row `n` under `scales`, which are its own, with no global scale. `target` is a working row."""
     codes = row_at(codes_at, np.uint8(0), n * of.row_bytes, of.row_bytes)
     if of.code_kind == INTEGERS:
         for i in range(len(codes)):
@@ -76,7 +77,5 @@ def read_values(target: Any, scales: Any, codes_at: int, zero_points_at: int, of
     zero_points, zero = row_at(zero_points_at, np.uint8(0), n * of.groups, 0), f32(MIDDLE * (of.code_kind == INTEGERS))
     for g in range(of.groups):
         zero, scale = f32(zero_points[g]) if zero_points_at else zero, scales[g]
-        for start in range(g * of.group, min((g + 1) * of.group, of.K), 16):
-            run = row(target, start, 1, 16)
-            for i in range(16):
-                run[i] = (run[i] - zero) * scale
+        for start in range(g * of.group, min((g + 1) * of.group, of.K), LANES):
+            poke(target, start, (peek(target, start) - zero) * scale)
