@@ -144,7 +144,11 @@ def adapters_on_8_bit_layers_under_fsdp(mesh, folder):
             true = model(x)
             got = fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))(x)
             got.sum().backward()
-        assert (got - true).norm() < 0.05 * true.norm() and model[0].codes.to_local().shape == (32, 64)
+        assert (got - true).norm() < 0.05 * true.norm()
+        if dtype == torch.int8 and torch.__version__ < "2.12":  # which cannot shard integers
+            assert model[0].codes.shape == (64, 64) and not hasattr(model[0].codes, "to_local")
+        else:
+            assert model[0].codes.to_local().shape == (32, 64)
         assert model[0].adapters["default"].up.grad.full_tensor().any()
 
 

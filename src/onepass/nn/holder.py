@@ -13,7 +13,7 @@ from onepass.quant.formats import PACKED, Format, format_of
 from onepass.quant.ops import quantize_like
 from onepass.quant.quantized import OPTIONAL, Quantized, assembled, unchecked
 from onepass.runtime import checks
-from onepass.runtime.compat import modules
+from onepass.runtime.compat import fsdp, modules
 
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -37,6 +37,7 @@ class CodesHolder(Module):
         self._packing = weight.format.name if weight.format.group else None
         self._optional = tuple(name for name in OPTIONAL if getattr(weight, name) is not None)
         self.codes = weight.codes.contiguous()
+        fsdp.allow_integer_codes()
         # As a parameter, a float scale could be taken for the model's type. It is small, so need not be offloaded.
         for name in "scale", *self._optional:
             self.register_buffer(name, getattr(weight, name).contiguous())
@@ -96,6 +97,7 @@ class CodesHolder(Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        fsdp.allow_integer_codes()
         vars(self).pop("_joint", None)  # which release 0.1.0 wrote
         if "bias" in vars(self):  # where that release kept a missing one
             self.register_parameter("bias", vars(self).pop("bias"))
