@@ -279,3 +279,4 @@ if __name__ == "__main__":
             report[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(report))
     dist.destroy_process_group()
+    os._exit(0)  # the report is written; a native thread that outlives the interpreter can abort its shutdown
