@@ -8,13 +8,16 @@ FLAVOUR ?= $(shell if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1;
 	elif [ -e /dev/kfd ]; then echo rocm7.2; else echo cpu; fi)
 TORCH := torch==2.13.0$(if $(filter default,$(FLAVOUR)),,+$(FLAVOUR))
 
-.PHONY: run test lint
+.PHONY: run test test-writers lint
 
 run: .venv/.installed
 	$(BIN)/onepass demo
 
 test: .venv/.tested
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+test-writers: .venv/writers/.installed
+	$(BIN)/python -m pytest -q --writers tests/test_writers.py $(ARGS)
 
 lint: .venv/.tested
 	$(BIN)/ruff check .
@@ -34,4 +37,8 @@ lint: .venv/.tested
 .venv/.tested: .venv/.installed
 	$(PIP) -e '.[test]' $(if $(filter cpu,$(FLAVOUR)),'triton==3.6.*')
 	$(PIP) --no-deps timm
+	touch $@
+
+.venv/writers/.installed: tests/writers/requirements.txt | .venv/.tested
+	$(PIP) --no-deps --upgrade --target .venv/writers -r $<
 	touch $@

@@ -95,6 +95,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow, as a machine with a GPU does")
     parser.addoption("--targets", action="store_true", help="also compile every kernel for every GPU, as CI does")
     parser.addoption("--sweep", action="store_true", help="also fuse every architecture of test_sweep.py")
+    parser.addoption("--writers", action="store_true", help="also have other libraries write files, as CI does")
     parser.addoption("--rounds", type=int, default=2, help="how many seeds each test of test_stress.py gets")
 
 
@@ -116,6 +117,6 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("slow") and not (GPU or config.getoption("--slow")):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
-        for name in "targets", "sweep":
+        for name in "targets", "sweep", "writers":
             if item.get_closest_marker(name) and not config.getoption(f"--{name}"):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{name}"))

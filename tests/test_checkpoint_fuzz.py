@@ -149,6 +149,14 @@ def packed_formats(shape):
             transposed | {"a.qweight": tensor("I32", K // 8, N), "a.g_idx": groups},
             config("gptq", bits=4, group_size=32, desc_act=True),
         ),
+        (
+            transposed | {"a.qweight": tensor("I32", K // 4, N), "a.qzeros": tensor("I32", 1, N // 4, byte=0x7F)},
+            config("gptq", bits=4, dynamic={"-:b": {}, "+:a": {"bits": 8}}, meta={"quantizer": ["gptqmodel:5.0.0"]}),
+        ),
+        (
+            {"a.weight": nibbles, "a.weight_scale": powers},
+            config("modelopt", quant_algo="MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "MXFP4"}}),
+        ),
         (transposed | {"a.qweight": tensor("I32", K, N // 8)}, config("awq", bits=4, group_size=32, version="gemm")),
         (int4, compressed("pack-quantized", num_bits=4, symmetric=False, strategy="group", group_size=32)),
         (

@@ -183,6 +183,41 @@ def test_gptq(tmp_path, version, shuffled, size):
     assert torch.equal(values(again[0]), true)
 
 
+@pytest.mark.parametrize(("writer", "word"), [("gptqmodel:5.0.0", 0x7777776F), (None, 0x7777777F)])
+def test_gptq_version_1_with_a_zero_point_of_0(tmp_path, writer, word):
+    """GPTQModel takes 0x11111111 from the whole word, so the 0 borrows from its neighbour."""
+    tensors = {"qweight": torch.zeros(K // 8, N).int(), "qzeros": torch.full((2, N // 8), word).int()}
+    config = {"quant_method": "gptq", "sym": False, "meta": {"quantizer": [writer]}}
+    layer = loaded(tmp_path, tensors | {"scales": torch.ones(2, N)}, config)
+    assert values(layer)[:9, 0].tolist() == [0, -8, -8, -8, -8, -8, -8, -8, 0]
+
+
+@pytest.mark.parametrize(
+    ("change", "config", "message"),
+    [
+        ({"g_idx": torch.arange(K).int() % 2}, {}, "up_proj.g_idx must equal gate_proj.g_idx"),
+        ({"g_idx": None}, {}, "up_proj.g_idx is missing"),
+        ({"scales": torch.ones(2, N + 8)}, {}, r"up_proj.scales must have shape \(2, 48\)"),
+        ({"qzeros": None}, {}, "up_proj.qzeros is missing"),
+        ({}, {"dynamic": {"up": {"group_size": 64}}}, "up_proj.qweight must have the settings of gate_proj"),
+    ],
+)
+def test_halves_that_cannot_be_joined(tmp_path, change, config, message):
+    codes, zeros, scales = integers(128)
+    gate = {
+        "qweight": words(codes.T).T,
+        "qzeros": words(zeros),
+        "scales": scales,
+        "g_idx": torch.arange(K).int() // 128,
+    }
+    halves = {"gate_proj": gate, "up_proj": {leaf: each for leaf, each in (gate | change).items() if each is not None}}
+    tensors = {f"{name}.{leaf}": each.contiguous().clone() for name in halves for leaf, each in halves[name].items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "quantize_config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        onepass.load_quantized(torch.nn.ModuleDict({"gate_up_proj": torch.nn.Linear(K, 2 * N, False)}), tmp_path)
+
+
 def test_awq(tmp_path):
     (codes, zeros, scales), order = integers(64), [0, 2, 4, 6, 1, 3, 5, 7]
     tensors = {"qweight": words(codes, order), "qzeros": words(zeros, order), "scales": scales}
@@ -206,6 +241,9 @@ def test_awq(tmp_path):
             r"0.qweight must hold a weight of shape \(48, 256\)",
         ),
         ({}, {"bits": 3}, "must have bits 4"),
+        ({}, {"dynamic": {"+:0": {"bits": 2}}}, "dynamic: 0 must have bits 4 or 8, got 2"),
+        ({}, {"dynamic": {"(": {}}}, "the keys of dynamic must be regular expressions"),
+        ({}, {"rotation": "hadamard"}, "must have rotation None, got 'hadamard'"),
         ({}, {"checkpoint_format": "marlin"}, "must have checkpoint_format"),
         ({}, {"quant_method": "bitsandbytes"}, "does not run its NF4"),
     ],

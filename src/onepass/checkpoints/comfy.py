@@ -24,13 +24,9 @@ def narrow(files: Files) -> None:
         files.prefix = PREFIX
 
 
-def _owners(files: Files, leaf: str) -> list[str]:
-    return [key.rpartition(".")[0] for key in files.keys if key.rpartition(".")[2] == leaf]
-
-
 def _descriptors(files: Files) -> dict[str, Any]:
     found, prefix = {}, files.prefix
-    for name in _owners(files, "comfy_quant"):
+    for name in files.owners("comfy_quant"):
         key = dotted(name, "comfy_quant")
         if files.kind(key) != "U8" or math.prod(files.shape(key)) > MAX_DESCRIPTOR:
             got = f"{files.kind(key)} of shape {files.shape(key)}"
@@ -69,7 +65,7 @@ def _packed(files: Files, original: Files, name: str, format: Format) -> Layer:
     if format is NVFP4:
         parts["codes"] = Part(weight, ("U8",), ((N, width),), swapped_nibbles)
         parts["global_scale"] = Part(weight + "_scale_2", packed.FLOAT_KINDS, packed.SINGLE)
-    return packed.floats_layer(files, original, name, format, "weight", **parts)
+    return packed.floats_layer(files, original, name, format, "weight", format.group, **parts)
 
 
 def _described(files: Files, original: Files, name: str, descriptor: Any) -> Layer:
@@ -95,7 +91,7 @@ def describe(files: Files) -> dict[str, Layer]:
     files.keys.pop("scaled_fp8", None)
     for key in [key for key in files.keys if key.startswith("__") and key.endswith("__")]:
         files.drop(key, "it is a marker for ComfyUI, which may run the model differently")
-    for name in [name for name in _owners(files, "scale_weight") if name not in layers]:
+    for name in [name for name in files.owners("scale_weight") if name not in layers]:
         key = dotted(name, "scale_input")
         if key in files.keys and math.prod(files.shape(key)) == 1 and files.read(key).item() == 1:
             del files.keys[key]  # what a layer that was never calibrated holds

@@ -142,7 +142,7 @@ def _packed(files: Files, original: Files, name: str, where: str, scheme: dict[s
     key = dotted(name, "weight_global_scale")  # by which it divides
     outer = {"global_scale": Part(key, packed.FLOAT_KINDS, packed.SINGLE, lambda stored: 1 / stored.float())}
     leaf = "weight_packed" if format.bits == 4 else "weight"
-    return packed.floats_layer(files, original, name, format, leaf, **outer if format is NVFP4 else {})
+    return packed.floats_layer(files, original, name, format, leaf, format.group, **outer if format is NVFP4 else {})
 
 
 def describe(files: Files, where: str, config: dict[str, Any], modules: dict[str, Module | None]) -> dict[str, Layer]:

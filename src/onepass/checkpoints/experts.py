@@ -1,4 +1,4 @@
-"""Experts from other libraries' files: a tensor for each expert, stacked as it is read, or gpt-oss's stacks."""
+"""Experts from other libraries' files: a tensor for each expert, stacked as it is read, or whole stacks."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,13 +9,14 @@ from torch.nn import Module
 
 from onepass.checkpoints.files import Files
 from onepass.checkpoints.layers import Derived, Layer
-from onepass.checkpoints.packed import POWER_KINDS, Part, packed_layer
+from onepass.checkpoints.packed import FLOAT_KINDS, POWER_KINDS, SCALE_KINDS, SINGLE, Part, packed_layer
 from onepass.checkpoints.recording import MISFITS, Expression
 from onepass.models import experts
 from onepass.models.names import dotted
 from onepass.quant import Quantized
-from onepass.quant.formats import MXFP4
+from onepass.quant.formats import MXFP4, NVFP4, Format
 from onepass.quant.stacks import stacked, with_whole_blocks
+from onepass.runtime.layout import cdiv
 
 _CPU = torch.device("cpu")
 
@@ -53,6 +54,30 @@ def describe_mxfp4(files: Files, modules: Mapping[str, Module]) -> dict[str, Lay
             layers[dotted(name, role)] = packed_layer(
                 files, original, key, MXFP4, (E, N, K), MXFP4.group, codes=codes, scale=scale
             )
+    return layers
+
+
+def _rows_first(layout: experts.Layout, stored: Tensor) -> Tensor:
+    return layout.rows(layout.matrices(stored))
+
+
+def describe_modelopt(files: Files, name: str, module: Module, format: Format, size: int) -> dict[str, Layer]:
+    """Its codes and scales lie as the module's floats do. A stack has one global scale."""
+    original = files.frozen()
+    layers: dict[str, Layer] = {}
+    for role, (E, N, K) in experts.shapes(module).items():
+        layout = experts.layouts(module)[role]
+        key, parts = dotted(name, layout.name), {}
+        for part, suffix, kinds, width in (
+            ("codes", "", ("U8",), K // format.packing),
+            ("scale", "_weight_scale", SCALE_KINDS[format.name], cdiv(K, size)),
+        ):
+            shape = (E, width, N) if layout.transposed else (E, N, width)
+            parts[part] = Part(key + suffix, kinds, (shape,), partial(_rows_first, layout))
+        if format is NVFP4:
+            parts["global_scale"] = Part(key + "_weight_scale_2", FLOAT_KINDS, SINGLE)
+        files.keys.pop(key + "_input_scale", None)  # inputs stay in 16 bits
+        layers[dotted(name, role)] = packed_layer(files, original, key, format, (E, N, K), size, None, **parts)
     return layers
 
 

@@ -134,6 +134,10 @@ class Files:
         other.keys = dict(self.keys)
         return other
 
+    def owners(self, leaf: str) -> list[str]:
+        """The names that have a tensor called `leaf`."""
+        return [key.rpartition(".")[0] for key in self.keys if key.rpartition(".")[2] == leaf]
+
     def drop(self, key: str, reason: str) -> None:
         del self.keys[key]
         self.notes[key] = f"not used, since {reason}"

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from onepass.checkpoints import comfy, compressed, experts, gptq, packed
+from onepass.checkpoints import awq, comfy, compressed, experts, gptq, modelopt
 from onepass.checkpoints.converters import library_of
 from onepass.checkpoints.files import Files, Stored, json_object, read_json
-from onepass.checkpoints.layers import CODE_KINDS, Layer
+from onepass.checkpoints.layers import CODE_KINDS, Layer, undescribed
 from onepass.models.names import dotted
-from onepass.quant.constants import SQUARE, Per
-from onepass.quant.formats import MXFP8, NVFP4
+from onepass.quant.constants import SQUARE
 
-_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MXFP8")
 _METHODS = ("compressed-tensors", "fp8", "modelopt", "awq", "gptq", "mxfp4")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 _OF_ATTENTION = [f"{part}_{kind}" for part in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")]
+_OF_CACHE = ("k_bias", "v_bias")  # ModelOpt's offsets of a quantised KV cache, kept with the projections
 
 
 def _with_codes(files: Files) -> list[str]:
@@ -35,41 +34,9 @@ def _with_codes(files: Files) -> list[str]:
 def _drop_attention_scales(files: Files, modules: dict[str, Module]) -> None:
     for key in list(files.keys):
         owner, _, leaf = key.rpartition(".")
-        if leaf in _OF_ATTENTION and not hasattr(modules.get(owner), leaf):
+        of_cache = leaf in _OF_CACHE and owner.endswith(("k_proj", "v_proj"))
+        if (leaf in _OF_ATTENTION or of_cache) and not hasattr(modules.get(owner), leaf):
             files.drop(key, "attention and its KV cache stay in floats")
-
-
-def _modelopt(files: Files, where: str, config: dict[str, Any], names: list[str]) -> dict[str, Layer]:
-    if (algorithm := config.get("quant_algo")) not in _MODELOPT:
-        raise ValueError(f"{where} must have quant_algo {' or '.join(map(repr, _MODELOPT))}, got {algorithm!r}")
-    if algorithm in ("NVFP4", "W4A16_NVFP4", "MXFP8"):
-        original, format = files.frozen(), MXFP8 if algorithm == "MXFP8" else NVFP4
-        names = [
-            *names,
-            *(
-                key.removesuffix(".weight")
-                for key, each in files.keys.items()
-                if key.endswith(".weight") and each.kind == "U8"
-            ),
-        ]
-
-        def described(name: str) -> Layer:
-            outer = {
-                "global_scale": packed.Part(dotted(name, "weight_scale_2"), packed.FLOAT_KINDS, packed.SINGLE)
-            }  # by which it multiplies
-            return packed.floats_layer(files, original, name, format, "weight", **outer if format is NVFP4 else {})
-
-        return {name: described(name) for name in dict.fromkeys(names)}
-    if algorithm != "FP8_PB_WO":
-        return {name: _undescribed(files, name, False) for name in names}
-    layers = {}
-    for name in names:
-        weight = dotted(name, "weight")
-        layer = layers[name] = Layer(weight, weight + "_scale", (SQUARE,), inputs=None)
-        shape = files.shape(layer.scale)
-        if len(shape) == 4 and shape[1::2] == (1, 1):  # as the blocks lie in the matrix
-            files.keys[layer.scale] = files.keys[layer.scale]._replace(shape=shape[::2])
-    return layers
 
 
 def _unit_scale(files: Files, key: str) -> Tensor:
@@ -117,17 +84,16 @@ def _by_method(files: Files, modules: dict[str, Module], described: dict[str, La
         scaled = described or any(key.rpartition(".")[2] in _SCALES for key in files.keys)
         if not scaled and library_of(modules[""]) == "diffusers":
             return _cast_to_fp8(files, names)
-        return {name: _undescribed(files, name, False) for name in names}
+        return {name: undescribed(files, name, False) for name in names}
     method = config.get("quant_method", config.get("quant_library"))
     if method == "compressed-tensors":
         return compressed.describe(files, where, config, {name: modules.get(name) for name in names})
     if method == "modelopt":
-        return _modelopt(files, where, config, names)
+        return modelopt.describe(files, where, config, modules, names)
     if method == "awq":
-        return gptq.describe_awq(files, where, config)
+        return awq.describe(files, where, config, modules)
     if method == "gptq":
-        gptq.drop_empty_biases(files, layers := gptq.describe_gptq(files, where, config), modules)
-        return layers
+        return gptq.describe(files, where, config, modules)
     if method == "mxfp4":
         return experts.describe_mxfp4(files, modules)
     if method != "fp8":
@@ -135,7 +101,7 @@ def _by_method(files: Files, modules: dict[str, Module], described: dict[str, La
         raise ValueError(f"{where} must have quant_method {' or '.join(map(repr, _METHODS))}, got {method!r}{hint}")
     if (block := config.get("weight_block_size")) not in (None, list(SQUARE)):
         raise ValueError(f"{where} must have weight_block_size [128, 128] or None, got {block!r}")
-    return {name: _undescribed(files, name, bool(block)) for name in names}
+    return {name: undescribed(files, name, bool(block)) for name in names}
 
 
 def describe(files: Files, modules: dict[str, Module]) -> dict[str, Layer]:
@@ -153,22 +119,3 @@ def describe(files: Files, modules: dict[str, Module]) -> dict[str, Layer]:
                 raise files.error(key, f"must be 0, as codes are symmetric here, got {points[points != 0][0].item():g}")
             del files.keys[key]
     return layers
-
-
-def _undescribed(files: Files, name: str, blocks: bool) -> Layer:
-    weight = dotted(name, "weight")
-    inputs = (key for leaf in ("input_scale", "activation_scale") if (key := dotted(name, leaf)) in files.keys)
-    groups: tuple[Per, ...]
-    if blocks or weight + "_scale_inv" in files.keys:  # which multiplies, despite its name
-        scale, groups = weight + "_scale_inv", (SQUARE,) if blocks else ("tensor", "row", SQUARE)
-    elif weight + "_scale" not in files.keys:
-        raise files.error(
-            weight, f"has 8 bits, but {weight}_scale, {weight}_scale_inv or {name}.scale_weight is missing"
-        )
-    else:
-        scale, groups = weight + "_scale", ("tensor", "row")
-        if files.kind(weight) == "I8" and files.shape(scale) in (files.shape(weight)[:1], (files.shape(weight)[0], 1)):
-            raise files.error(
-                weight, "is INT8 by rows, and needs a comfy_quant or a config.json to say if it is rotated"
-            )
-    return Layer(weight, scale, groups, input_scale=next(inputs, None))

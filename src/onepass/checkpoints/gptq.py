@@ -1,90 +1,93 @@
-"""GPTQ's and AWQ's files. Both store (inputs, outputs), with eight codes in an int32, the first in its lowest bits."""
+"""GPTQ's files: (inputs, outputs), with the codes of neighbouring inputs in an int32, the first in its lowest bits."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
+from onepass.checkpoints import packed
 from onepass.checkpoints.compressed import setting
-from onepass.checkpoints.files import Files
+from onepass.checkpoints.files import Files, json_object
 from onepass.checkpoints.layers import Layer
-from onepass.checkpoints.packed import (
-    FLOAT_KINDS,
-    Part,
-    as_bytes,
-    group_size,
-    matrix_shape,
-    nibbles_of,
-    ordered,
-    packed_layer,
-)
+from onepass.checkpoints.packed import FLOAT_KINDS, Part, as_bytes, nibbles_of
+from onepass.checkpoints.qweights import WORDS, layers_in
 from onepass.models.names import dotted
 from onepass.quant.formats import INT4
-from onepass.quant.packed.reference import to_bytes
 from onepass.runtime.layout import cdiv
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in its word each of eight outputs lies
-_WORDS = ("I32",)
+_ONES = {4: 0x11111111, 8: 0x01010101}  # by bits: a word with 1 in each of its fields
+_MIDDLE = 128  # the zero point of symmetric codes of 8 bits
 
 
-def _owners(files: Files) -> list[str]:
-    return [key.rpartition(".")[0] for key in files.keys if key.rpartition(".")[2] == "qweight"]
+class _Offset(NamedTuple):
+    """Version 1 stores each zero point less one, and its writers differ over a zero point of 0."""
+
+    in_field: bool  # AutoGPTQ: that field wraps round
+    in_word: bool  # GPTQModel: it also borrows from the next field
 
 
-def _from_awq(words: Tensor) -> Tensor:
-    return nibbles_of(words).unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1).T
+def _offset(where: str, config: dict[str, Any]) -> _Offset:
+    if "gptq_v2" in [setting(where, config, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")]:
+        return _Offset(in_field=False, in_word=False)
+    writers = json_object(f"{where}: meta", config.get("meta") or {}).get("quantizer")
+    borrows = "gptqmodel" in str(writers).lower()
+    return _Offset(in_field=not borrows, in_word=borrows)
 
 
-def describe_awq(files: Files, where: str, config: dict[str, Any]) -> dict[str, Layer]:
-    setting(where, config, "bits", 4)
-    setting(where, config, "zero_point", True)
-    for key in "version", "format":  # older and newer names
-        setting(where, config, key, "gemm", "GEMM")
-    original = files.frozen()
-    layers: dict[str, Layer] = {}
-    for name in _owners(files):
-        K, words = matrix_shape(files, codes := dotted(name, "qweight"))
-        N, size = 8 * words, group_size(where, config.get("group_size", 128), K)
-        parts = {
-            "codes": Part(codes, _WORDS, ((K, words),), lambda stored: to_bytes(_from_awq(stored))),
-            "scale": Part(dotted(name, "scales"), FLOAT_KINDS, ((cdiv(K, size), N),), torch.t),
-            "zero_point": Part(dotted(name, "qzeros"), _WORDS, ((cdiv(K, size), words),), _from_awq),
-        }
-        layers[name] = packed_layer(files, original, dotted(name, "weight"), INT4, (N, K), size, None, **parts)
-    return layers
+def _zero_points(N: int, bits: int, offset: _Offset, words: Tensor) -> Tensor:
+    fields = (nibbles_of if bits == 4 else as_bytes)(words + offset.in_word * _ONES[bits])
+    return (fields[:, :N].T + offset.in_field) & (2**bits - 1)
 
 
-def _zero_points(N: int, less_one: bool, words: Tensor) -> Tensor:
-    """Version 1 stores each less one, so 15 stands for 0."""
-    return (nibbles_of(words)[:, :N].T + less_one) & 15
+def _eight_bits(
+    files: Files, original: Files, weight: str, shape: tuple[int, int], size: int, parts: dict[str, Part]
+) -> Layer | None:
+    """An INT8 layer if one can hold it. If not, `files` gets its values."""
+    packed.replace_parts(files, original, weight, shape, parts)
+    scale, zeros = parts["scale"].read(original), parts["zero_point"].read(original)
+    if not scale.isfinite().all():
+        raise original.error(parts["scale"].key, f"must be finite, got {scale[~scale.isfinite()][0].item()}")
+    codes, stored = partial(parts["codes"].read, original), files.keys[weight]
+    per = "row" if size >= shape[1] else (1, size)
+    if per in ("row", (1, 128)) and "groups" not in parts and (zeros == _MIDDLE).all() and (scale >= 0).all():
+        files.keys[weight] = stored._replace(kind="I8", read=lambda: (codes() ^ _MIDDLE).view(torch.int8))
+        files.keys[weight + "_scale"] = stored._replace(kind="F32", shape=tuple(scale.shape), read=scale.float)
+        return Layer(weight, weight + "_scale", (per,), inputs=None)
+
+    def values() -> Tensor:
+        groups = parts["groups"].read(original) if "groups" in parts else torch.arange(shape[1]) // size
+        return codes().float().sub_(zeros[:, groups]).mul_(scale[:, groups])
+
+    files.keys[weight] = stored._replace(kind="F32", read=values)
+    files.notes[weight] = "dequantised, since INT8 layers are symmetric, in groups of 128 neighbours or whole rows"
+    return None
 
 
-def describe_gptq(files: Files, where: str, config: dict[str, Any]) -> dict[str, Layer]:
-    setting(where, config, "bits", 4)
+def describe(files: Files, where: str, config: dict[str, Any], modules: dict[str, Module]) -> dict[str, Layer]:
     setting(where, config, "is_marlin_format", False)
-    versions = [setting(where, config, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")]
+    offset, settings = _offset(where, config), layers_in(files, where, config, modules)
     original = files.frozen()
     layers: dict[str, Layer] = {}
-    for name in _owners(files):
-        words, N = matrix_shape(files, codes := dotted(name, "qweight"))
-        K, size = 8 * words, group_size(where, config.get("group_size", 128), 8 * words)
-        zeros = partial(_zero_points, N, "gptq_v2" not in versions)
+    for name, (at, values) in settings.items():
+        bits, weight, index = setting(at, values, "bits", *_ONES), dotted(name, "weight"), dotted(name, "g_idx")
+        words, N = packed.matrix_shape(files, codes := dotted(name, "qweight"))
+        K = words * 32 // bits
+        size = packed.group_size(at, values.get("group_size", 128), K)
+        zeros = partial(_zero_points, N, bits, offset)
         parts = {
-            "codes": Part(codes, _WORDS, ((words, N),), lambda stored: as_bytes(stored.T)),
+            "codes": Part(codes, WORDS, ((words, N),), lambda stored: as_bytes(stored.T)),
             "scale": Part(dotted(name, "scales"), FLOAT_KINDS, ((cdiv(K, size), N),), torch.t),
-            "zero_point": Part(dotted(name, "qzeros"), _WORDS, ((cdiv(K, size), cdiv(N, 8)),), zeros),
+            "zero_point": Part(dotted(name, "qzeros"), WORDS, ((cdiv(K, size), cdiv(N * bits, 32)),), zeros),
         }
-        if config.get("desc_act") or dotted(name, "g_idx") in files.keys:
-            parts = ordered(files, parts, dotted(name, "g_idx"), K, size)
-        layers[name] = packed_layer(files, original, dotted(name, "weight"), INT4, (N, K), size, None, **parts)
+        indexed = values.get("desc_act") or index in files.keys
+        if bits == 4:
+            parts = packed.ordered(files, parts, index, K, size) if indexed else parts
+            layers[name] = packed.packed_layer(files, original, weight, INT4, (N, K), size, None, **parts)
+            continue
+        if indexed and packed.column_order(files, index, K, size) is not None:
+            parts["groups"] = packed.group_index(index, K)
+        if layer := _eight_bits(files, original, weight, (N, K), size, parts):
+            layers[name] = layer
     return layers
-
-
-def drop_empty_biases(files: Files, layers: dict[str, Layer], modules: dict[str, Any]) -> None:
-    """Early GPTQ files have zeros for a layer with no bias."""
-    for name in layers:
-        key = dotted(name, "bias")
-        if key in files.keys and getattr(modules.get(name), "bias", True) is None and files.kind(key) in FLOAT_KINDS:
-            if not files.read(key).any():
-                del files.keys[key]

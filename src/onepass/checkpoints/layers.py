@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from onepass.checkpoints.files import Files
+from onepass.models.names import dotted
 from onepass.quant import Quantized
-from onepass.quant.constants import Per, check_rotation, group_of, scale_shape
+from onepass.quant.constants import SQUARE, Per, check_rotation, group_of, scale_shape
 from onepass.runtime.layout import cdiv
 
 CODE_KINDS = ("F8_E4M3", "F8_E5M2", "I8")
@@ -96,6 +97,26 @@ class Derived(Layer):
 
     def read(self, files: Files, per: Per, dtype: torch.dtype, device: torch.device) -> Weight:
         return Weight(self.build(dtype, device), self.inputs)
+
+
+def undescribed(files: Files, name: str, blocks: bool) -> Layer:
+    """A layer of 8 bits, known by the names and shapes of its scales."""
+    weight = dotted(name, "weight")
+    inputs = (key for leaf in ("input_scale", "activation_scale") if (key := dotted(name, leaf)) in files.keys)
+    groups: tuple[Per, ...]
+    if blocks or weight + "_scale_inv" in files.keys:  # which multiplies, despite its name
+        scale, groups = weight + "_scale_inv", (SQUARE,) if blocks else ("tensor", "row", SQUARE)
+    elif weight + "_scale" not in files.keys:
+        raise files.error(
+            weight, f"has 8 bits, but {weight}_scale, {weight}_scale_inv or {name}.scale_weight is missing"
+        )
+    else:
+        scale, groups = weight + "_scale", ("tensor", "row")
+        if files.kind(weight) == "I8" and files.shape(scale) in (files.shape(weight)[:1], (files.shape(weight)[0], 1)):
+            raise files.error(
+                weight, "is INT8 by rows, and needs a comfy_quant or a config.json to say if it is rotated"
+            )
+    return Layer(weight, scale, groups, input_scale=next(inputs, None))
 
 
 def mirror(codes: Tensor, size: int) -> Tensor:

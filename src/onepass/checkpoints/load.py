@@ -246,7 +246,8 @@ def quantized_in(model: Module, path: PathLike) -> list[Module]:
     """The modules whose weights the files have as codes, from their headers."""
     with torch.device("cpu"), brief_errors():
         load = _Load(model, Files(path), None)
-    return [*(load.modules[name] for name in load.layers), *(mixture.module for mixture in load.mixtures)]
+    widened = [key.removesuffix(".weight") for key in load.files.notes if key in load.slots and key.endswith(".weight")]
+    return [*(load.modules[name] for name in (*load.layers, *widened)), *(mixture.module for mixture in load.mixtures)]
 
 
 def load_quantized(

@@ -34,6 +34,9 @@ class Part(NamedTuple):
         files.check_shape(self.key, *self.shapes)
         files.check_kind(self.key, *self.kinds)
 
+    def read(self, files: Files) -> Tensor:
+        return self.convert(files.read(self.key))
+
 
 def matrix_shape(files: Files, key: str) -> tuple[int, int]:
     if len(shape := files.shape(key)) != 2 or 0 in shape:
@@ -59,32 +62,46 @@ def group_size(where: str, size: object, K: int) -> int:
     return size
 
 
-def ordered(files: Files, parts: dict[str, Part], key: str, K: int, size: int) -> dict[str, Part]:
-    """With the columns sorted by group, if GPTQ's `g_idx`, the group of each column, says that they are not."""
-    index = Part(key, ("I32", "I64"), ((K,),))
-    index.check(files)
+def group_index(key: str, K: int) -> Part:
+    """GPTQ's `g_idx`, the group of each column."""
+    return Part(key, ("I32", "I64"), ((K,),))
+
+
+def column_order(files: Files, key: str, K: int, size: int) -> Tensor | None:
+    """The columns sorted by group. If they are so already, this is None, and the index is taken out of `files`."""
+    group_index(key, K).check(files)
     groups, order = files.read(key).long().sort(stable=True)
     if not torch.equal(groups, torch.arange(K) // size):
         raise files.error(key, f"must give {min(size, K)} columns to each group from 0 to {cdiv(K, size) - 1}")
-    if torch.equal(order, torch.arange(K)):
-        del files.keys[key]
+    if not torch.equal(order, torch.arange(K)):
+        return order
+    del files.keys[key]
+    return None
+
+
+def ordered(files: Files, parts: dict[str, Part], key: str, K: int, size: int) -> dict[str, Part]:
+    """INT4's `parts`, with the columns sorted by group."""
+    if (order := column_order(files, key, K, size)) is None:
         return parts
     unsorted = parts["codes"].convert
     codes = parts["codes"]._replace(convert=lambda stored: to_bytes(to_nibbles(unsorted(stored))[:, order]))
-    return parts | {"codes": codes, "order": index._replace(convert=lambda stored: order.int())}
+    return parts | {"codes": codes, "order": group_index(key, K)._replace(convert=lambda stored: order.int())}
 
 
-def floats_layer(files: Files, original: Files, name: str, format: Format, leaf: str, **parts: Part) -> Derived:
-    """NVFP4, MXFP4 or MXFP8 whose codes are in `leaf`. Any of its usual tensors that `parts` lacks is as we hold it."""
+def floats_layer(
+    files: Files, original: Files, name: str, format: Format, leaf: str, size: int, **parts: Part
+) -> Derived:
+    """NVFP4, MXFP4 or MXFP8 whose codes are in `leaf`. Any of its usual tensors that `parts` lacks is as we hold it.
+
+    `size` is that of the file's groups, which may be longer than the format's.
+    """
     N, width = matrix_shape(files, key := dotted(name, leaf))
     K, weight = width * format.packing, dotted(name, "weight")
     codes = Part(key, ("U8",) if format.bits == 4 else ("F8_E4M3",), ((N, width),))
-    scale = Part(weight + "_scale", SCALE_KINDS[format.name], ((N, cdiv(K, format.group)),))
+    scale = Part(weight + "_scale", SCALE_KINDS[format.name], ((N, cdiv(K, size)),))
     for unused in dotted(name, "input_scale"), dotted(name, "input_global_scale"):
         files.keys.pop(unused, None)  # inputs stay in 16 bits
-    return packed_layer(
-        files, original, weight, format, (N, K), format.group, None, **{"codes": codes, "scale": scale} | parts
-    )
+    return packed_layer(files, original, weight, format, (N, K), size, None, **{"codes": codes, "scale": scale} | parts)
 
 
 def _check_values(files: Files, parts: Mapping[str, Part], tensors: dict[str, Tensor], format: Format) -> None:
@@ -118,18 +135,30 @@ def _read(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Quantized:
-    tensors = {name: part.convert(files.read(part.key)) for name, part in parts.items()}
+    tensors = {name: part.read(files) for name, part in parts.items()}
     if format.scale_dtype == E8M0:
         tensors["scale"] = tensors["scale"].view(E8M0)
     if not files.damaged:  # which is reported once all has been read
         _check_values(files, parts, tensors, format)
     if "global_scale" in tensors:
         tensors["global_scale"] = tensors["global_scale"].float().expand(*shape[:-1], 1)
-    for name in ["scale", "zero_point"] if size > INT4.group else []:
+    for name in ["scale", "zero_point"] if size > format.group else []:
         if name in tensors:
-            tensors[name] = tensors[name].repeat_interleave(size // INT4.group, -1)[..., : cdiv(shape[-1], INT4.group)]
+            repeated = tensors[name].repeat_interleave(size // format.group, -1)
+            tensors[name] = repeated[..., : cdiv(shape[-1], format.group)]
     tensors = {name: each.contiguous().to(device) for name, each in tensors.items()}
-    return assembled(tensors, (1, min(size, INT4.group)), dtype)
+    return assembled(tensors, (1, min(size, format.group)), dtype)
+
+
+def replace_parts(files: Files, original: Files, key: str, shape: tuple[int, ...], parts: Mapping[str, Part]) -> None:
+    """`parts` are taken out of `files`, which gets `key` in their place. `original` keeps them."""
+    for part in parts.values():
+        part.check(original)
+    if key in files.keys and key != parts["codes"].key:
+        raise files.error(key, f"is unexpected beside {parts['codes'].key}")
+    for part in parts.values():
+        files.keys.pop(part.key, None)
+    files.keys[key] = original.keys[parts["codes"].key]._replace(shape=shape)
 
 
 def packed_layer(
@@ -142,16 +171,9 @@ def packed_layer(
     inputs: str | None = None,
     **parts: Part,
 ) -> Derived:
-    """`parts` are taken out of `files`, which gets `key` in their place. `original` keeps them."""
-    for part in parts.values():
-        part.check(original)
+    replace_parts(files, original, key, shape, parts)
     if shape[-1] % MULTIPLE:
-        raise files.error(parts["codes"].key, f"must have a multiple of {MULTIPLE} inputs, got {shape[-1]}")
-    if key in files.keys and key != parts["codes"].key:
-        raise files.error(key, f"is unexpected beside {parts['codes'].key}")
-    for part in parts.values():
-        files.keys.pop(part.key, None)
-    files.keys[key] = original.keys[parts["codes"].key]._replace(shape=shape)
-    signature = format.name, min(size, INT4.group), original.kind(parts["scale"].key), *sorted(parts)
+        raise original.error(parts["codes"].key, f"must have a multiple of {MULTIPLE} inputs, got {shape[-1]}")
+    signature = format.name, min(size, format.group), original.kind(parts["scale"].key), *sorted(parts)
     build = partial(_read, original, parts, format, shape, size)
     return Derived(key, "", inputs=inputs, build=build, signature=None if "order" in parts else signature)
