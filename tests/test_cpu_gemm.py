@@ -18,6 +18,9 @@ from onepass.runtime.compat.numba import COMPILER
 
 FEW = [(1, 1, 64), (2, 5, 65), (3, 67, 127), (5, 131, 1030), (11, 6, 2111), (8, 600, 192), (19, 70, 576)]
 MANY = [(4, 1, 1), (5, 3, 63), (13, 131, 1100), (64, 96, 1024), (130, 257, 192), (601, 130, 7), (48, 400, 2112)]
+PACKED_TILES = [(9, 1, 16), (13, 131, 1104), (64, 96, 1024), (130, 257, 208), (70, 400, 2096)]
+PACKED = [("int4", {"per": (1, size), "zero_point": size != 64}) for size in (32, 64, 128)]
+PACKED += [(name, {}) for name in ("nvfp4", "mxfp4", "mxfp8")]
 
 
 def spaced(codes):
@@ -70,17 +73,33 @@ def test_nibbles_with_each_way_of_decoding():
         assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 2e-6, (name, per, K, dtype)
 
 
-def test_a_nan_scale_stays_in_its_column():
+@pytest.mark.parametrize("kind", PACKED, ids=str)
+def test_packed_tiles_round_no_weight(kind):
+    name, options = kind
+    for (M, N, K), dtype in itertools.product(PACKED_TILES, (torch.bfloat16, torch.float16)):
+        values = torch.randn(N, K) * torch.rand(N, 1).add(0.1) * torch.linspace(0.2, 2, K)
+        a, w = torch.randn(M, K).to(dtype), quantize(values, name, **options)
+        assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 1e-6, (M, N, K, dtype)
+        assert onepass.explain(scaled_linear, a, w).calls[0].kernels[-1].name == "gemm_packed_tiles"
+
+
+@pytest.mark.parametrize("M", [1, 20])
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "mxfp8"])
+def test_a_nan_scale_stays_in_its_column(name, M):
     values = torch.randn(8, 160)
     values[3, 0] = torch.nan
-    got = scaled_linear(torch.randn(1, 160).bfloat16(), quantize(values, "int4", (1, 32)))
-    assert got[0].isnan().tolist() == [n == 3 for n in range(8)]
+    got = scaled_linear(torch.randn(M, 160).bfloat16(), quantize(values, name, (1, 32)))
+    assert got.isnan().tolist() == [[n == 3 for n in range(8)]] * M
 
 
-def test_subnormal_inputs_count_beside_nibbles():
-    """The instruction that multiplies bfloat16 takes them for zero."""
-    a, w = (torch.randn(1, 256) * 2.0**-129).bfloat16(), quantize(torch.randn(8, 256) * 2.0**40, "mxfp4")
-    assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 1e-6
+@pytest.mark.parametrize("M", [1, 20])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", torch.int8, torch.float8_e5m2], ids=str)
+def test_subnormal_inputs_count(name, M):
+    """The instruction that multiplies bfloat16 takes them for zero. The same call is first made without any."""
+    a, w = torch.randn(M, 256).bfloat16(), quantize(torch.randn(8, 256) * 2.0**40, name)
+    for last in a[-1].clone(), a[-1] * 2.0**-129:
+        a[-1] = last
+        assert error(scaled_linear(a, w, out_dtype=torch.float32)[-1:], a[-1:], w) < 1e-5
 
 
 @pytest.mark.targets
@@ -135,6 +154,8 @@ def test_each_cpu_gets_its_own_instruction(triple, features, instruction):
     for others in (
         (tiles.transpose, chosen, tiles.Square),
         (tiles.scale_tile, chosen, tiles.Scaling),
+        (tiles.multiply_groups, instructions.best(instructions.FLOATS, features.split(",")), tiles.GroupedTile),
+        (nibbles.decode, nibbles.Decoder(way, 4), nibbles.Decoding),
         (nibbles.arrange, way, nibbles.Inputs),
         (nibbles.row_product, way, nibbles.Row),
     ):

@@ -26,16 +26,19 @@ def _cold(run: Callable[[Any], Any], make: Callable[[], Any], size: float) -> Ti
 
 
 def _int4pack(x: Tensor, N: int) -> Timed | None:
-    if not x.is_cuda or len(x) > 128:  # beyond which it takes milliseconds
+    if x.is_cuda and len(x) > 128:  # beyond which it takes milliseconds
         return None
-    K, new = x.shape[1], partial(torch.randint, device=x.device, dtype=torch.uint8)
+    K, aten = x.shape[1], torch.ops.aten
 
     def make() -> Sequence[Tensor]:
-        return torch.ops.aten._convert_weight_to_int4pack(new(256, (N, K // 2)), 8), x.new_ones(
-            K // 128, N, 2
-        ).uniform_()
+        if x.is_cuda:
+            codes = aten._convert_weight_to_int4pack(x.new_empty((N, K // 2), dtype=torch.uint8).random_(), 8)
+        else:
+            codes = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (N, K), dtype=torch.int32), 1)
+        return codes, x.new_ones(K // 128, N, 2).uniform_()
 
-    return _cold(lambda held: torch.ops.aten._weight_int4pack_mm(x, held[0], 128, held[1]), make, N * K / 2)
+    multiply = aten._weight_int4pack_mm if x.is_cuda else aten._weight_int4pack_mm_for_cpu
+    return _cold(lambda held: multiply(x, held[0], 128, held[1]), make, N * K / 2)
 
 
 def _humming(x: Tensor, weight: Tensor) -> Timed | None:
@@ -67,14 +70,14 @@ def gemm_race(M: int, N: int, K: int, name: str, inputs: str | None, device: tor
     if name != "int4":
         peers["INT4"] = partial(ours, "int4")
     elif device.type != "cuda":
-        peers["INT8"] = partial(ours, torch.int8)
+        peers |= {"INT8": partial(ours, torch.int8), "int4pack": partial(_int4pack, x, N)}
     elif inputs is None:
         peers |= {"Humming": partial(_humming, x, plain.weight), "int4pack": partial(_int4pack, x, N)}
     return Race(ours(name, inputs=inputs), error, 0.02 if inputs else one_rounding(BF16), peers)
 
 
 def gemms(device: torch.device, quick: bool) -> Iterator[Case]:
-    (N, K), rows = ((14336, 4096), (1, 16, 128, 4096)) if device.type == "cuda" else ((4096, 4096), (1, 64))
+    (N, K), rows = ((14336, 4096), (1, 16, 128, 4096)) if device.type == "cuda" else ((4096, 4096), (1, 16, 64, 256))
     for name in ["int4"] if quick else ["int4", "nvfp4", "mxfp4", "mxfp8"]:
         for M in rows[: 1 if quick else None]:
             yield Case(name.upper(), f"{M}x{N}x{K}", partial(gemm_race, M, N, K, name, None, device))

@@ -36,7 +36,7 @@ def _prefetch_line(_: Any, address: Any) -> Any:
 
 
 @inline
-def _prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
+def prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
     keep_loops_short()
     for m in range(block.top, block.top + block.height if address else 0):
         for i in range(0, block.width * itemsize, LINE):
@@ -47,8 +47,8 @@ def _prefetch(address: int, itemsize: int, stride: int, block: Block) -> None:
 def expect(block: Block, at: Addresses, epilogue: Epilogue) -> None:
     """Prefetch what `finish` will need for `block`, whose rows lie too far apart for the CPU to foresee."""
     keep_loops_short()
-    _prefetch(at.out, epilogue.out_itemsize, epilogue.N, block)
-    _prefetch(at.residual, epilogue.residual_itemsize, epilogue.strides.residual, block)
+    prefetch(at.out, epilogue.out_itemsize, epilogue.N, block)
+    prefetch(at.residual, epilogue.residual_itemsize, epilogue.strides.residual, block)
 
 
 @outline

@@ -23,6 +23,8 @@ INTEGERS, FP8, FLOATS = (
 HAS_PAIRS = FP8 == instructions.BFLOAT16_PAIRS
 _BY_ELEMENT = {numba.from_dtype(np.dtype(each.element)): each for each in (INTEGERS, FP8, FLOATS)}
 _WAYS = {types.float32: nibbles.way_for_any_input(FEATURES), types.uint16: nibbles.PAIRS}
+HAS_TABLE = _WAYS[types.float32] == nibbles.TABLE
+_DECODERS = {kind: nibbles.Decoder(_WAYS[types.float32], kind.bitwidth // 8) for kind in _WAYS}
 
 
 class Sizes(NamedTuple):
@@ -56,6 +58,8 @@ def _taking_a_record(emitter: Callable[..., Any], choices: Mapping[Any, Any], re
 multiply_rows = _taking_a_record(dots.multiply_rows, _BY_ELEMENT)
 transpose = _taking_a_record(tiles.transpose, _BY_ELEMENT)
 multiply_tile = _taking_a_record(tiles.multiply_tile, _BY_ELEMENT)
+multiply_groups = _taking_a_record(tiles.multiply_groups, _BY_ELEMENT)
 scale_tile = _taking_a_record(tiles.scale_tile, _BY_ELEMENT)
 arrange = _taking_a_record(nibbles.arrange, _WAYS)
 row_product = _taking_a_record(nibbles.row_product, _WAYS, types.float32)
+decode_nibbles = _taking_a_record(nibbles.decode, _DECODERS)

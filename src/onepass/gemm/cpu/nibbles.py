@@ -1,8 +1,8 @@
-"""The sum of products over a row of 4-bit codes, as LLVM code.
+"""A row of 4-bit codes as LLVM code: its sum of products with one input, or its values, for many.
 
-A lane holds a word of eight codes, so that none moves between lanes and all of a lane's share one scale. With AVX-512
-a permutation looks codes up in a table of their values, which are bfloat16 where the CPU multiplies those in pairs and
-the input allows it. Elsewhere they are decoded by arithmetic.
+In the sum, a lane holds a word of eight codes, so that none moves between lanes and all of a lane's share one scale.
+With AVX-512 a permutation looks codes up in a table of their values, which are bfloat16 where the CPU multiplies those
+in pairs and the input allows it. Elsewhere they are decoded by arithmetic.
 """
 
 from collections.abc import Collection
@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from onepass.gemm.cpu.instructions import BFLOAT16_PAIRS, add_products
+from onepass.quant.packed.arguments import MIDDLE
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import AHEAD, F32, I8, I16, I32, LINE
 from onepass.runtime.cpu.lanes import LANES
@@ -127,3 +128,62 @@ def row_product(builder: Any, way: int, row: Row) -> Any:
             scales = emit.shuffled(builder, scales, scales, [lane * groups // LANES for lane in range(LANES)])
             builder.store(emit.fused(builder, sums, scales, builder.load(total)), total)
     return builder.extract_element(emit.sums_of_lanes(builder, [builder.load(total)]), I32(0))
+
+
+class Decoding(NamedTuple):
+    """Part of a row of codes, which starts a group, and where their values go."""
+
+    codes: Any
+    count: Any  # a multiple of LANES
+    integer: Any
+    zero_points: Any  # or 0, for INT4 that has none
+    group: Any
+    scales: Any  # NVFP4's, as float32, which bfloat16 has the bits and the range to take in; or 0 to leave them out
+    target: Any
+    ahead: Any  # as many codes, which are prefetched meanwhile
+
+
+class Decoder(NamedTuple):
+    way: int  # TABLE or ARITHMETIC
+    itemsize: int  # of float32 or bfloat16, both of which hold the values exactly
+
+
+def _in_lanes(builder: Any, address: Any, k: Any) -> Any:
+    """LANES codes from the one numbered `k`, each in the lowest bits of a word. Higher bits are left as they come."""
+    two = emit.load(builder, address, ir.VectorType(I32, 2), builder.lshr(k, k.type(1)))
+    words = emit.shuffled(builder, two, two, [lane // 8 for lane in range(LANES)])
+    return builder.lshr(words, _WORDS([4 * (lane % 8) for lane in range(LANES)]))
+
+
+def _decode_groups(builder: Any, decoder: Decoder, run: Decoding, integer: bool, scaled: bool) -> None:
+    size, zero = run.count.type, cgutils.alloca_once_value(builder, I8(MIDDLE))
+    with cgutils.for_range_slice(builder, size(0), run.count, run.group if integer else size(CHUNK)) as (begin, number):
+        emit.prefetch(builder, emit.pointer(builder, run.ahead, I8, builder.lshr(begin, size(1))), level=2)
+        if integer:
+            with builder.if_then(cgutils.as_bool_bit(builder, run.zero_points)):
+                builder.store(emit.load(builder, run.zero_points, I8, number), zero)
+        zeros = emit.broadcast(builder, builder.uitofp(builder.load(zero), F32), LANES)
+        table = builder.fsub(_FLOATS(_INTEGER_VALUES), zeros) if integer else _FLOATS(_E2M1_VALUES)
+        end = emit.least(builder, builder.add(begin, run.group if integer else size(CHUNK)), run.count)
+        with cgutils.for_range_slice(builder, begin, end, size(LANES)) as (k, _):
+            codes = _in_lanes(builder, run.codes, k)
+            if decoder.way == TABLE:
+                values = emit.call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, codes)
+            else:
+                values = builder.fsub(_integer(builder, codes, 0), zeros) if integer else _e2m1(builder, codes, 0)
+            if scaled:
+                scale = emit.load(builder, run.scales, F32, builder.lshr(k, size(2)))  # four bytes for each 16
+                values = builder.fmul(values, emit.broadcast(builder, scale, LANES))
+            if decoder.itemsize == 2:
+                halves = builder.bitcast(values, _HALVES)
+                values = emit.shuffled(builder, halves, halves, range(1, _HALVES.count, 2))
+            emit.store(builder, values, run.target, emit.times(builder, k, decoder.itemsize))
+
+
+def decode(builder: Any, decoder: Decoder, run: Decoding) -> None:
+    """Less any zero points."""
+    has_scales = cgutils.as_bool_bit(builder, run.scales)
+    for integer, scaled in (True, False), (False, False), (False, True):
+        wanted = builder.and_(emit.equals(builder, run.integer, integer), emit.equals(builder, has_scales, scaled))
+        with builder.if_then(wanted):
+            _decode_groups(builder, decoder, run, integer, scaled)

@@ -12,7 +12,18 @@ from onepass.quant.constants import BLOCK, ROW
 from onepass.quant.cpu_math import decode, scale_at
 from onepass.runtime.cpu import emit
 from onepass.runtime.cpu.emit import I8, LINE
-from onepass.runtime.cpu.math import add_any_order, bits_of, by_type, f32, inline, outline, round_up, row, widen_run
+from onepass.runtime.cpu.math import (
+    add_any_order,
+    bits_of,
+    by_type,
+    copy,
+    f32,
+    inline,
+    outline,
+    round_up,
+    row,
+    widen_run,
+)
 from onepass.runtime.cpu.rows import row_at
 
 
@@ -20,6 +31,13 @@ from onepass.runtime.cpu.rows import row_at
 def decode_run(source: Any, target: Any, mantissa: int) -> None:
     for k in range(len(source)):
         target[k] = decode(source[k], mantissa)
+
+
+@inline
+def _as_bfloat16(codes: Any, target: Any, mantissa: int) -> None:
+    """Which holds every code exactly."""
+    for k in range(len(codes)):
+        target[k] = bits_of(decode(codes[k], mantissa)) >> 16
 
 
 @inline
@@ -51,9 +69,12 @@ def _read_row(target: Any, address: Any, of: Any, start: Any) -> Any:
         widen_run(row_at(address, np.int8(0), start + whole, rest), row(target, whole, 1, rest))
 
     def bfloat16(target: Any, address: int, of: Operand, start: int) -> None:
-        codes = row_at(address, np.uint8(0), start, len(target))
-        for i in range(len(target)):
-            target[i] = bits_of(decode(codes[i], of.mantissa)) >> 16
+        if of.kind == INTEGER_CODES:
+            _as_bfloat16(row_at(address, np.int8(0), start, len(target)), target, 0)
+        elif of.kind == FLOAT_CODES:
+            _as_bfloat16(row_at(address, np.uint8(0), start, len(target)), target, of.mantissa)
+        else:
+            copy(row_at(address, np.uint16(0), start, len(target)), target)
 
     def floats(target: Any, address: int, of: Operand, start: int) -> None:
         if of.kind == INTEGER_CODES:

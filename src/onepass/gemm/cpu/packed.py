@@ -1,43 +1,20 @@
 """The GEMM of packed weights. Their values are exact in float32, in which it multiplies.
 
-A few rows take one kernel, which reads each weight once. More take PyTorch's GEMM, on panels of decoded weights.
+A few rows take one kernel, which reads each weight once. More take another, which decodes it for many rows at once.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from onepass.gemm import groups
 from onepass.gemm.arguments import GemmArgs, GemmResults, PackedArgs
-from onepass.gemm.cpu import packed_rows
-from onepass.gemm.cpu.epilogue import finish
-from onepass.gemm.cpu.problem import Addresses, Block, Epilogue, epilogue_of
+from onepass.gemm.cpu import packed_rows, packed_tiles
+from onepass.gemm.cpu.problem import epilogue_of
 from onepass.gemm.operands import in_rows, strides_in_place
 from onepass.quant.constants import ROW, TENSOR
-from onepass.quant.packed.arguments import Packed
-from onepass.quant.packed.cpu import unpack_into
-from onepass.runtime import control, layout
-from onepass.runtime.cpu.compile import address, kernel
-from onepass.runtime.cpu.math import copy, f32
-from onepass.runtime.cpu.rows import release, workspace
-from onepass.runtime.cpu.threads import spread
-
-_PANEL_ROWS, _PANEL_COLS = 1024, 512
-
-
-@kernel
-def gemm_finish(begin: int, end: int, sums: Any, at: Addresses, epilogue: Epilogue, top: int, left: int) -> None:
-    """`sums` is (1, rows, columns) of one panel, or (2, ...) for the gate and up halves."""
-    width = sums.shape[2]
-    memory, (gates, ups, working) = workspace(f32(0), width, (True, True, True))
-    for i in range(begin, end):
-        for half in range(epilogue.halves):
-            copy(sums[half, i], ups if half else gates)
-        finish(gates, ups, Block(top + i, left, 1, width), at, epilogue, working)
-    release(memory)
+from onepass.runtime import layout
+from onepass.runtime.cpu.pages import expect_writes
 
 
 def _epilogue_args(args: PackedArgs) -> GemmArgs:
@@ -45,32 +22,14 @@ def _epilogue_args(args: PackedArgs) -> GemmArgs:
     return GemmArgs(*tensors, TENSOR, ROW, args.activation, args.dtype, False)
 
 
-def _by_panels(args: PackedArgs, results: GemmResults, epilogue: Epilogue) -> None:
-    (N, halves), K = (epilogue.N, epilogue.halves), args.a.shape[-1]
-    a = args.a.detach().reshape(results.out.numel() // N, K)
-    at = Addresses(0, 0, 0, 0, *map(address, (args.bias, args.gate, args.residual, *results)))
-    control.note_kernel("torch.mm", "PyTorch's float32 GEMM multiplies the decoded panels", {"K": K})
-    for top in range(0, len(a), _PANEL_ROWS):
-        x = a[top : top + _PANEL_ROWS].float()
-        for left in range(0, N, _PANEL_COLS):
-            cols = min(_PANEL_COLS, N - left)
-            panel, accumulators = x.new_empty((cols, K)), np.empty((halves, len(x), cols), np.float32)
-            for half in range(halves):
-                rows = slice(half * N + left, half * N + left + cols)
-                unpack_into(Packed._make(each if each is None else each[rows] for each in args.packed), panel)
-                torch.mm(x, panel.T, out=torch.from_numpy(accumulators[half]))
-            spread(gemm_finish, len(x), 4 * cols, accumulators, at, epilogue, top, left)
-
-
 def _in_place(args: PackedArgs, results: GemmResults) -> Callable[..., object] | None:
-    gemm, options = _epilogue_args(args), (args.activation, args.dtype)
+    gemm = _epilogue_args(args)
     strides = strides_in_place(gemm, results.out)
     if strides is None or not all(each is None or each.is_contiguous() for each in args.packed):
         return None
-    epilogue = epilogue_of(gemm, results.out, strides)
-    if results.out.shape[:-1].numel() > packed_rows.MOST_ROWS:
-        return lambda *given: _by_panels(PackedArgs._make([*given[:-2], *options]), GemmResults(*given[-2:]), epilogue)
-    return packed_rows.bind(args, results, epilogue)
+    few = results.out.shape[:-1].numel() <= packed_rows.most_rows(args.packed.format)
+    fill = (packed_rows if few else packed_tiles).bind(args, results, epilogue_of(gemm, results.out, strides))
+    return expect_writes(fill, results)
 
 
 def _run_any_layout(args: PackedArgs, results: GemmResults) -> None:

@@ -10,8 +10,10 @@ from onepass.gemm.cpu import native
 from onepass.gemm.cpu.epilogue import finish
 from onepass.gemm.cpu.nibbles import CHUNK, Inputs, Row
 from onepass.gemm.cpu.operand import dot
-from onepass.gemm.cpu.problem import Addresses, Block, Epilogue
+from onepass.gemm.cpu.pairing import LEAST_PAIRED
+from onepass.gemm.cpu.problem import Addresses, Block, Epilogue, PackedAddresses
 from onepass.quant.constants import BLOCK
+from onepass.quant.formats import Format
 from onepass.quant.packed.arguments import MIDDLE
 from onepass.quant.packed.cpu_math import E4M3_CODES, INTEGERS, Rows, read_scales, read_values, rows_of
 from onepass.runtime.cpu.compile import kernel
@@ -32,25 +34,7 @@ from onepass.runtime.cpu.rows import KINDS, address_of, fetch, release, row_at, 
 from onepass.runtime.cpu.threads import spreading
 from onepass.runtime.layout import cdiv
 
-MOST_ROWS = 12
-_LEAST_PAIRED = 2.0**-100  # from which no sum of bfloat16 products is subnormal, and so flushed
 _PAIR = np.uint16(0) if native.HAS_PAIRS else f32(0)
-
-
-class _Addresses(NamedTuple):
-    """As the operator has its tensors and results; 0 for one that is absent."""
-
-    a: int
-    w: int
-    scale: int
-    zero_point: int
-    global_scale: int
-    bias: int
-    gate: int
-    residual: int
-    offsets: int
-    out: int
-    out_scale: int
 
 
 class _Inputs(NamedTuple):
@@ -65,7 +49,7 @@ class _Inputs(NamedTuple):
 def _can_pair(values: Any) -> bool:
     lost = i32(0)
     for k in range(len(values)):
-        lost |= bits_of(values[k]) & (0x7FFFFFFF if abs(values[k]) < f32(_LEAST_PAIRED) else 0xFFFF)
+        lost |= bits_of(values[k]) & (0x7FFFFFFF if abs(values[k]) < f32(LEAST_PAIRED) else 0xFFFF)
     return lost == 0
 
 
@@ -128,7 +112,7 @@ def gemm_packed(
     begin: int, end: int, addresses: Any, M: int, kind: int, of: Rows, epilogue: Epilogue, cols: int
 ) -> None:
     """An item is `cols` columns."""
-    given, N, width = _Addresses(*addresses), epilogue.N, round_up(of.K, CHUNK)
+    given, N, width = PackedAddresses(*addresses), epilogue.N, round_up(of.K, CHUNK)
     at = Addresses(0, 0, 0, 0, given.bias, given.gate, given.residual, given.out, given.out_scale)
     input_memory, (arranged,) = workspace(f32(0), M * (width + of.groups + 1), (True,))
     row_memory, (values,) = workspace(f32(0), width, (True,))
@@ -146,7 +130,7 @@ def gemm_packed(
         stride, scales = round_up(count, LANES), row(item_scales, 0, 0, count * of.groups)
         for half in range(epilogue.halves):
             first, results = half * N + left, ups if half else gates
-            read_scales(scales, given.scale, of, first)
+            read_scales(scales, given.scale, of, first * of.groups)
             for i in range(M * stride):
                 results[i] = 0
             if of.code_kind == E4M3_CODES:
@@ -165,6 +149,11 @@ def gemm_packed(
         finish(gates, ups, Block(0, left, M, count), at, epilogue, working)
     for memory in run_memory, scale_memory, row_memory, input_memory:
         release(memory)
+
+
+def most_rows(format: Format) -> int:
+    """Beyond these, `packed_tiles` is faster. The more that decoding takes, the sooner."""
+    return 2 if format.bits == 8 else 8 if format.integer or native.HAS_TABLE else 3
 
 
 def bind(args: PackedArgs, results: GemmResults, epilogue: Epilogue) -> Callable[..., None]:

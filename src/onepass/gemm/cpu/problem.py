@@ -31,6 +31,22 @@ class Addresses(NamedTuple):
     out_scale: int
 
 
+class PackedAddresses(NamedTuple):
+    """As the operator has its tensors and results; 0 for one that is absent."""
+
+    a: int
+    w: int
+    scale: int
+    zero_point: int
+    global_scale: int
+    bias: int
+    gate: int
+    residual: int
+    offsets: int
+    out: int
+    out_scale: int
+
+
 class Block(NamedTuple):
     """Part of a matrix."""
 

@@ -63,6 +63,20 @@ class Tile(NamedTuple):
     sums: Any  # receives TILE_COLS columns of `rows` words
 
 
+class GroupedTile(NamedTuple):
+    """A tile whose weights have a scale for each short group along K. The first five are as `Tile` has them."""
+
+    panel: Any
+    vectors: Any
+    weights: Any
+    weight_stride: Any
+    depth: Any
+    group: Any  # elements of K
+    scales: Any  # float32, in a row for each of the weights'
+    scale_stride: Any
+    sums: Any  # float32, which are added to
+
+
 def multiply_tile(builder: Any, chosen: InstructionSet, tile: Tile) -> None:
     for vectors in range(1, chosen.vectors + 1):
         with builder.if_then(emit.equals(builder, tile.vectors, vectors)):
@@ -82,7 +96,9 @@ def _begin_line(builder: Any, chosen: InstructionSet, tile: Tile, excess: list[A
             accumulate(builder, chosen, own, chosen.offsets, weights)
 
 
-def _multiply_word(builder: Any, chosen: InstructionSet, tile: Tile, totals: list[list[Any]], along: Any) -> None:
+def _multiply_word(
+    builder: Any, chosen: InstructionSet, tile: Tile | GroupedTile, totals: list[list[Any]], along: Any
+) -> None:
     """The word that is `along` bytes into each row of the weights."""
     down, lanes = emit.times(builder, along, chosen.rows), chosen.lanes
     inputs = [emit.load(builder, tile.panel, chosen.words, down, 4 * lanes * i) for i in range(len(totals[0]))]
@@ -113,6 +129,29 @@ def _multiply_vectors(builder: Any, chosen: InstructionSet, tile: Tile, vectors:
         for vector, total in enumerate(map(builder.load, own)):
             sums = builder.sub(total, less) if chosen.offset else total
             emit.store(builder, sums, tile.sums, 4 * (col * chosen.rows + vector * lanes))
+
+
+def multiply_groups(builder: Any, chosen: InstructionSet, tile: GroupedTile) -> None:
+    for vectors in range(1, chosen.vectors + 1):
+        with builder.if_then(emit.equals(builder, tile.vectors, vectors)):
+            with cgutils.for_range_slice(builder, tile.depth.type(0), tile.depth, tile.group) as (k, number):
+                _add_group(builder, chosen, tile, vectors, k, number)
+
+
+def _add_group(builder: Any, chosen: InstructionSet, tile: GroupedTile, vectors: int, k: Any, number: Any) -> None:
+    floats = ir.VectorType(F32, chosen.lanes)
+    totals = [[cgutils.alloca_once_value(builder, floats(None)) for _ in range(vectors)] for _ in range(TILE_COLS)]
+    end = emit.least(builder, builder.add(k, tile.group), tile.depth)
+    begin, end = (emit.times(builder, each, chosen.itemsize) for each in (k, end))
+    with cgutils.for_range_slice(builder, begin, end, k.type(4)) as (along, _):
+        _multiply_word(builder, chosen, tile, totals, along)
+    for col, own in enumerate(totals):
+        place = emit.times(builder, tile.scale_stride, col), emit.times(builder, number, 4)
+        scale = emit.broadcast(builder, emit.load(builder, tile.scales, F32, *place), chosen.lanes)
+        for vector, total in enumerate(map(builder.load, own)):
+            offset = 4 * (col * chosen.rows + vector * chosen.lanes)
+            before = emit.load(builder, tile.sums, floats, offset)
+            emit.store(builder, emit.fused(builder, total, scale, before), tile.sums, offset)
 
 
 class Scaling(NamedTuple):

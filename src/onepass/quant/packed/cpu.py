@@ -118,7 +118,7 @@ def quant_unpack(begin: int, end: int, at: _Addresses, of: Rows, kind: int, rota
     memory, (values, spare) = workspace(f32(0), of.K, (True, True))
     scales = row(spare, 0, 0, of.groups)
     for n in range(begin, end):
-        read_scales(scales, at.scale, of, n)
+        read_scales(scales, at.scale, of, n * of.groups)
         read_values(values, scales, at.codes, at.zero_point, of, n)
         outer = row_at(at.global_scale, f32(0), n, 1)[0] if at.global_scale else f32(1)
         if kind == _FLOAT64:

@@ -48,9 +48,9 @@ def _e2m1(code: Any) -> Any:
 
 
 @outline
-def read_scales(target: Any, address: int, of: Rows, n: int) -> None:
-    """Fill a working row with those from the start of row `n` on."""
-    stored = row_at(address, np.uint8(0), n * of.groups, len(target))
+def read_scales(target: Any, address: int, of: Rows, start: int) -> None:
+    """Fill a working row with those from the one numbered `start` on."""
+    stored = row_at(address, np.uint8(0), start, len(target))
     if of.scale_kind == E8M0_SCALES:
         for i in range(len(stored)):
             target[i] = power_of_two(stored[i])
@@ -58,7 +58,7 @@ def read_scales(target: Any, address: int, of: Rows, n: int) -> None:
         for i in range(len(stored)):
             target[i] = decode(stored[i], 3)
     else:
-        fetch(target, address, of.scale_kind, n * of.groups, -0.0)
+        fetch(target, address, of.scale_kind, start, -0.0)
 
 
 @outline
@@ -75,7 +75,9 @@ def read_values(target: Any, scales: Any, codes_at: int, zero_points_at: int, of
         for i in range(len(codes)):
             target[i] = decode(codes[i], 3)
     zero_points, zero = row_at(zero_points_at, np.uint8(0), n * of.groups, 0), f32(MIDDLE * (of.code_kind == INTEGERS))
-    for g in range(of.groups):
-        zero, scale = f32(zero_points[g]) if zero_points_at else zero, scales[g]
-        for start in range(g * of.group, min((g + 1) * of.group, of.K), LANES):
-            poke(target, start, (peek(target, start) - zero) * scale)
+    g, group_end, scale = 0, 0, f32(0)
+    for start in range(0, of.K, LANES):  # one loop, as a group is only a few vectors
+        if start == group_end:
+            zero, scale = f32(zero_points[g]) if zero_points_at else zero, scales[g]
+            g, group_end = g + 1, group_end + of.group
+        poke(target, start, (peek(target, start) - zero) * scale)
