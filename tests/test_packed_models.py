@@ -103,6 +103,33 @@ def test_a_language_model_is_fused_joined_saved_and_loaded(name, tmp_path):
     assert same_bits(values(loaded.model.layers[1].mlp.up_proj), values(model.model.layers[1].mlp.up_proj))
 
 
+def test_layers_are_joined_only_while_their_orders_are_equal():
+    model = language_model().bfloat16()
+    floats = copy.deepcopy(model)
+    for name, layer in list(model.model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            order = torch.randperm(layer.in_features, generator=torch.Generator().manual_seed(0)).int().to(DEVICE)
+            made = onepass.quantize(layer.weight.detach()[:, order], "int4", (1, 32))
+            weight = onepass.Quantized(made.codes, made.scale, made.per, zero_point=made.zero_point, order=order)
+            model.model.set_submodule(name, QuantLinear.from_quantized(weight, layer.bias))
+    onepass.quantize_model(model, "int4", **SMALL)
+    up, kept = model.model.layers[0].mlp.up_proj, copy.deepcopy(model.state_dict())
+
+    def gemms():
+        assert error(output(model), output(with_its_values(model, floats))) < 0.03
+        return sum(call.op == "packed_linear" for call in onepass.explain(output, model).calls)
+
+    assert gemms() == 2 * 4
+    up.order.copy_(up.order.flip(0))
+    assert gemms() == 2 * 4 + 1
+    model.load_state_dict(model.state_dict())
+    assert gemms() == 2 * 4 + 1
+    model.load_state_dict(kept)
+    assert gemms() == 2 * 4
+    up.order = up.order.flip(0)
+    assert gemms() == 2 * 4 + 1
+
+
 def test_flux_in_4_bits(tmp_path):
     model = flux()
     floats = copy.deepcopy(model)

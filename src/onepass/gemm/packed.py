@@ -56,6 +56,15 @@ def _weight(args: PackedArgs, per: Per, rotation: int | None) -> Quantized:
 _call = CallCache(packed_gemm, _validate).call
 
 
+def _in_order(a: Tensor, w: Quantized, order: Tensor, grouped: bool) -> Tensor:
+    """The columns of `a` as `w` has them. The GEMM checks the rest, once for each layout."""
+    suits = isinstance(order, Tensor) and order.dtype == torch.int32 and order.device == a.device
+    if not (suits and a.dim() and order.shape == a.shape[-1:]):
+        checked_group("w", w)  # these say what is wrong
+        check_sizes(a, w, grouped)
+    return a.index_select(-1, order)
+
+
 def packed_linear(
     a: Tensor,
     w: Quantized,
@@ -68,9 +77,7 @@ def packed_linear(
 ) -> Tensor | Quantized:
     """`extras` are the bias, the gate, the residual and the offsets."""
     if w.order is not None:
-        checked_group("w", w)
-        check_sizes(a, w, grouped)
-        a = a.index_select(-1, w.order)
+        a = _in_order(a, w, w.order, grouped)
     options = w.per, w.rotation, activation, out_dtype, quantize_to, accumulate, grouped
     out, out_scale = _call((a, w.codes, w.scale, w.zero_point, w.global_scale, *extras), options)
     return out if quantize_to is None else unchecked(out, out_scale, STRIP_PER, out_dtype)

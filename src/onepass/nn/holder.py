@@ -11,7 +11,7 @@ from onepass.nn.weight import frozen
 from onepass.quant.constants import Per
 from onepass.quant.formats import PACKED, Format, format_of
 from onepass.quant.ops import quantize_like
-from onepass.quant.quantized import OPTIONAL, Quantized, assembled, unchecked
+from onepass.quant.quantized import OPTIONAL, Quantized, unchecked
 from onepass.runtime import checks
 from onepass.runtime.compat import fsdp, modules
 
@@ -45,11 +45,10 @@ class CodesHolder(Module):
     def _quantized(self) -> Quantized:
         codes, scale = modules.member(self, "codes"), modules.member(self, "scale")
         codes = codes.detach() if torch.compiler.is_compiling() else codes  # a compiler wants a plain tensor
-        if self._packing is None:
-            return unchecked(codes, scale, self.per, self._dtype, self.rotation)
-        optional = {name: modules.member(self, name) for name in self._optional}
-        weight = assembled({"codes": codes, "scale": scale, **optional}, self.per, self._dtype)
-        if weight.format.name != self._packing:  # the scale's type tells the formats apart
+        weight = unchecked(codes, scale, self.per, self._dtype, self.rotation)
+        for name in self._optional:
+            setattr(weight, name, modules.member(self, name))
+        if self._packing and weight.format.name != self._packing:  # the scale's type tells the formats apart
             raise checks.DtypeError(
                 f"scale must keep its dtype for {self._format().label}, but was cast to {scale.dtype}"
             )

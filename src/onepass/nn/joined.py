@@ -21,6 +21,7 @@ from onepass.quant.constants import STRIP, STRIP_PER, scale_shape
 from onepass.quant.quantized import assembled, unchecked
 from onepass.runtime import layout
 from onepass.runtime.compat.modules import is_exporting, member, members
+from onepass.runtime.compat.pytorch import write_count
 
 
 class _Whole(NamedTuple):
@@ -29,7 +30,8 @@ class _Whole(NamedTuple):
     further: Tensor | None = None  # a packed format's zero points or global scales, which are listed after the scales
 
 
-# By the addresses of the parts' codes and then of their scales. An entry holds that memory, so they cannot be reused.
+# By the addresses of the parts' codes and then of their scales, and the stamps of any orders. An entry holds the memory
+# at those addresses, so they cannot be reused.
 _WHOLES: dict[tuple[int, ...], _Whole] = {}
 _apart: ContextVar[list[tuple[int, ...]] | None] = ContextVar("apart", default=None)  # what `joining` has yet to join
 
@@ -38,15 +40,32 @@ def _addresses(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[int, 
     return tuple([tensor.data_ptr() for tensor in (*codes, *scales)])
 
 
+def _stamps(orders: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Orders that were found equal count as equal only until one is written to or replaced."""
+    return tuple([(order.data_ptr(), write_count(order)) for order in orders])
+
+
 def _has_whole_rows(layer: QuantLinear) -> bool:
     """Whether each tensor has a row for each output. The parts of a packed one must stay on 16-byte boundaries."""
-    return layer.per == "row" or (
-        bool(layer._packing) and "order" not in layer._optional and layer.out_features % 16 == 0
-    )
+    return layer.per == "row" or (bool(layer._packing) and layer.out_features % 16 == 0)
+
+
+def _scale_names(layer: QuantLinear) -> list[str]:
+    return ["scale", *[name for name in layer._optional if name != "order"]]
 
 
 def _scales(layers: Sequence[Any]) -> list[Tensor]:
-    return [member(layer, name) for name in ("scale", *layers[0]._optional) for layer in layers]
+    return [member(layer, name) for name in _scale_names(layers[0]) for layer in layers]
+
+
+def _orders(layers: Sequence[Any]) -> list[Tensor]:
+    return [member(layer, "order") for layer in layers if "order" in layer._optional]
+
+
+def _agree(orders: Sequence[Tensor]) -> bool:
+    if any(type(order) is not Tensor or order.is_meta or write_count(order) is None for order in orders):
+        return False
+    return all(order.device == orders[0].device and torch.equal(order, orders[0]) for order in orders[1:])
 
 
 def _columns(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> list[Sequence[Tensor]]:
@@ -68,13 +87,13 @@ def joinable(layers: Sequence[Any]) -> bool:
 def join(layers: Sequence[Any]) -> None:
     """Lay the weights end to end, if one GEMM can serve them all. Their tensors stay the same objects."""
     if joinable(layers):
-        _lay_out([layer.codes for layer in layers], _scales(layers))
+        _lay_out([layer.codes for layer in layers], _scales(layers), _orders(layers))
 
 
-def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
+def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor], orders: Sequence[Tensor] = ()) -> None:
     if any(type(each) is not Codes or each.is_meta or not each.numel() for each in codes):
         return
-    if len(set(key := _addresses(codes, scales))) < len(key) or key in _WHOLES:
+    if len(set(key := _addresses(codes, scales))) < len(key) or key + _stamps(orders) in _WHOLES or not _agree(orders):
         return
     with torch.inference_mode(False):
         whole = _concatenated(codes, scales)
@@ -86,8 +105,8 @@ def _lay_out(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
                 own = memory[start : start + part.nbytes]
                 part.data = joined.new_empty(0).set_(own, 0, part.shape, joined.stride())
                 start += part.nbytes
-    _WHOLES[key := _addresses(codes, scales)] = whole
-    for part in *codes, *scales:
+    _WHOLES[key := _addresses(codes, scales) + _stamps(orders)] = whole
+    for part in *codes, *scales, *orders:
         weakref.finalize(part.untyped_storage(), _forget, key, weakref.ref(whole.codes))
 
 
@@ -147,15 +166,16 @@ def gemm(
         bias, codes = torch.cat(present).detach() if present else None, [each.detach() for each in codes]
         result, scale = joined_gemm(a.codes, a.scale, codes, scales, bias, activation, dtype, quantize_to)
         return result if quantize_to is None else unchecked(result, scale, STRIP_PER, dtype)
-    first, *_ = layers
+    first, orders = layers[0], []
     if first._optional and all(layer._optional == first._optional for layer in layers):
-        scales = _scales(layers)
-    whole = _WHOLES.get(_addresses(codes, scales))
+        scales, orders = _scales(layers), _orders(layers)
+    whole = _WHOLES.get(_addresses(codes, scales) + _stamps(orders))
     if whole is None or len(present) not in (0, len(layers)):
         return None
     bias = torch.cat(present) if present else None
     if first._packing:
-        weight = assembled(dict(zip(("codes", "scale", *first._optional), whole, strict=False)), first.per, dtype)
+        tensors = dict(zip(("codes", *_scale_names(first)), whole, strict=False), order=orders[0] if orders else None)
+        weight = assembled(tensors, first.per, dtype)
     else:
         weight = unchecked(whole.codes, whole.scale, "row", dtype, first.rotation)
     return scaled_linear(a, weight, bias, activation=activation, out_dtype=dtype, quantize_to=quantize_to)

@@ -1,6 +1,6 @@
 """The quantised linear layer, and the low-rank adapters that ride on it."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from onepass.runtime.gradients import wants_grad
 Input = Tensor | Quantized
 InputScaling = str | float | Tensor | None
 MANY_ROWS = 1024  # from which 8-bit inputs repay rounding a packed weight to 8 bits for each call
+_16_BITS = (torch.bfloat16, torch.float16)
 _compiling = torch.compiler.is_compiling
 
 
@@ -79,6 +80,12 @@ def _check(input: Input, weight: Quantized) -> None:
     if input.shape[-1:] != weight.shape[-1:]:
         raise checks.ShapeError(f"input must have shape (..., {weight.shape[-1]}), got {tuple(input.shape)}")
     checks.same_device("input", input.codes if isinstance(input, Quantized) else input, "the layer", weight.codes)
+
+
+def _is_ready(input: Tensor, K: int, codes: Tensor) -> bool:
+    """Whether it can go to the GEMM as it is. `_check` takes several times as long."""
+    dense = input.layout == torch.strided and not input.is_nested
+    return dense and input.dtype in _16_BITS and input.shape[-1:] == (K,) and input.device == codes.device
 
 
 class Adapter(Module):
@@ -273,11 +280,12 @@ class QuantLinear(CodesHolder, torch.nn.Linear):
     def forward(self, input: Input) -> Tensor:
         """`input` may already be `Quantized`, with this layer's rotation, so that several layers can share it."""
         parameters, buffers, children = members(self)
-        bias, by_row = (
-            member(self, "bias"),
-            self.inputs is not None and buffers["input_scale"] is None and not self._packing,
-        )
-        if not by_row or modules.children(children["adapters"]) or type(input) is not Tensor or wants_grad(input, bias):
+        bias = member(self, "bias")
+        if modules.children(children["adapters"]) or type(input) is not Tensor or wants_grad(input, bias):
+            return self._adapted(input)
+        if self.inputs is None and _is_ready(input, self.in_features, parameters["codes"]):
+            return cast(Tensor, scaled_linear(input, self._quantized(), bias, out_dtype=result_type(input)))
+        if self.inputs is None or buffers["input_scale"] is not None or self._packing:
             return self._adapted(input)
         tensors = input, _operand(parameters["codes"]), buffers["scale"], bias, None, None
         result, _, _, _ = dynamic_linear(tensors, (self.per, self.rotation, None, result_type(input), None))
