@@ -20,9 +20,9 @@ _LEAST_BITS = int(np.float32(LEAST_PAIRED).view(np.uint32)) >> 16
 @kernel
 def find_tiny(begin: int, end: int, address: int, a: Operand, found: Any) -> None:
     for m in range(begin, end):
-        values, tiny = row_at(address, np.uint16(0), m * a.stride, a.K), np.bool_(False)
+        values, tiny = row_at(address, np.uint16(0), m * a.stride, a.K), False
         for k in range(len(values)):
-            tiny |= np.uint16((values[k] & 0x7FFF) - 1) < np.uint16(_LEAST_BITS - 1)  # a zero wraps round
+            tiny |= bool(np.uint16((values[k] & 0x7FFF) - 1) < np.uint16(_LEAST_BITS - 1))  # a zero wraps round
         if tiny:
             found[0] = True
 
