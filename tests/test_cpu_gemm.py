@@ -73,6 +73,13 @@ def test_nibbles_with_each_way_of_decoding():
         assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 2e-6, (name, per, K, dtype)
 
 
+@pytest.mark.parametrize("K", [16, 128, 1072])
+def test_few_rows_of_mxfp8(K):
+    a, w = torch.randn(4, K).bfloat16(), quantize(torch.randn(70, K) * torch.logspace(-2, 2, K), "mxfp8")
+    assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 1e-6
+    assert onepass.explain(scaled_linear, a, w).calls[0].kernels[-1].name == "gemm_packed"
+
+
 @pytest.mark.parametrize("kind", PACKED, ids=str)
 def test_packed_tiles_round_no_weight(kind):
     name, options = kind

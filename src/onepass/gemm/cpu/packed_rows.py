@@ -9,15 +9,16 @@ from onepass.gemm.arguments import GemmResults, PackedArgs
 from onepass.gemm.cpu import native
 from onepass.gemm.cpu.epilogue import finish
 from onepass.gemm.cpu.nibbles import CHUNK, Inputs, Row
-from onepass.gemm.cpu.operand import dot
+from onepass.gemm.cpu.operand import decode_run, dot
 from onepass.gemm.cpu.pairing import LEAST_PAIRED
 from onepass.gemm.cpu.problem import Addresses, Block, Epilogue, PackedAddresses
 from onepass.quant.constants import BLOCK
 from onepass.quant.formats import Format
 from onepass.quant.packed.arguments import MIDDLE
-from onepass.quant.packed.cpu_math import E4M3_CODES, INTEGERS, Rows, read_scales, read_values, rows_of
+from onepass.quant.packed.cpu_math import E4M3_CODES, E4M3_MANTISSA, INTEGERS, Rows, read_scales, rows_of
 from onepass.runtime.cpu.compile import kernel
-from onepass.runtime.cpu.lanes import LANES
+from onepass.runtime.cpu.emit import AHEAD
+from onepass.runtime.cpu.lanes import LANES, fused, peek, prefetch, splat, total
 from onepass.runtime.cpu.math import (
     add_any_order,
     bits_of,
@@ -96,6 +97,23 @@ def _multiply_nibbles(results: Any, inputs: _Inputs, codes: int, scales: Any, sp
 
 
 @outline
+def _multiply_bytes(results: Any, inputs: _Inputs, codes: int, scales: Any, spare: Any, of: Rows, count: int) -> None:
+    """The same for MXFP8, whose group is two vectors. `spare` is a working row, with zeros past K."""
+    width = round_up(of.K, CHUNK)
+    for i in range(count):
+        own = row_at(codes, np.uint8(0), i * of.K, of.K)
+        decode_run(own, spare, E4M3_MANTISSA)
+        for m in range(len(inputs.paired)):
+            values, sums = row(inputs.values, m, width, width), splat(f32(0))
+            for g in range(of.groups):
+                k = 2 * LANES * g
+                prefetch(own, k + AHEAD)
+                group = fused(peek(spare, k), peek(values, k), peek(spare, k + LANES) * peek(values, k + LANES))
+                sums = fused(group, scales[i * of.groups + g], sums)
+            results[m * round_up(count, LANES) + i] = total(sums)
+
+
+@outline
 def _subtract_zero_points(results: Any, inputs: _Inputs, zero_points: int, scales: Any, of: Rows, count: int) -> None:
     """Those of `count` rows, whose `scales` are overwritten."""
     stored = row_at(zero_points, np.uint8(0), 0, len(scales))
@@ -134,10 +152,7 @@ def gemm_packed(
             for i in range(M * stride):
                 results[i] = 0
             if of.code_kind == E4M3_CODES:
-                for i in range(count):
-                    read_values(values, row(scales, i, of.groups, of.groups), given.w, 0, of, first + i)
-                    for m in range(M):
-                        results[m * stride + i] = dot(row(arranged, m, width, of.K), row(values, 0, 0, of.K), 0)
+                _multiply_bytes(results, inputs, given.w + first * of.row_bytes, scales, values, of, count)
             else:
                 _multiply_nibbles(results, inputs, given.w + first * of.row_bytes, scales, spare, of, count)
             if of.code_kind == INTEGERS:
@@ -153,7 +168,7 @@ def gemm_packed(
 
 def most_rows(format: Format) -> int:
     """Beyond these, `packed_tiles` is faster. The more that decoding takes, the sooner."""
-    return 2 if format.bits == 8 else 8 if format.integer or native.HAS_TABLE else 3
+    return 4 if format.bits == 8 else 8 if format.integer or native.HAS_TABLE else 3
 
 
 def bind(args: PackedArgs, results: GemmResults, epilogue: Epilogue) -> Callable[..., None]:

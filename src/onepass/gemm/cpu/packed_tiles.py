@@ -30,9 +30,8 @@ from onepass.gemm.cpu.panels import (
 from onepass.gemm.cpu.problem import FLOAT_CODES, STEP, Addresses, Block, Epilogue, Operand, PackedAddresses, operand_of
 from onepass.gemm.cpu.tiles import TILE_COLS, GroupedTile
 from onepass.quant.constants import ROW
-from onepass.quant.formats import E4M3
 from onepass.quant.packed.arguments import MULTIPLE
-from onepass.quant.packed.cpu_math import E4M3_CODES, E4M3_SCALES, INTEGERS, Rows, read_scales, rows_of
+from onepass.quant.packed.cpu_math import E4M3_CODES, E4M3_MANTISSA, E4M3_SCALES, INTEGERS, Rows, read_scales, rows_of
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.math import f32, inline, keep_loops_short, outline, round_up, row
@@ -40,7 +39,6 @@ from onepass.runtime.cpu.rows import address_of, release, row_at, scratch, works
 from onepass.runtime.cpu.threads import spreading
 
 _MOST_GROUPS = STEP // MULTIPLE  # in a step
-_MANTISSA = E4M3.mantissa
 
 
 class _Buffers(NamedTuple):
@@ -65,7 +63,7 @@ def _decode(buffers: _Buffers, given: PackedAddresses, of: Rows, taken: Block) -
     stride, groups = STEP * buffers.weights.itemsize + LINE, (taken.width + of.group - 1) // of.group
     if of.code_kind == E4M3_CODES:
         prefetch(given.w, 1, of.K, Block(taken.top + TILE_COLS, taken.left, TILE_COLS, taken.width))
-        read_block(element, target, stride, given.w, Operand(FLOAT_CODES, _MANTISSA, of.K, of.K, False, ROW), taken)
+        read_block(element, target, stride, given.w, Operand(FLOAT_CODES, E4M3_MANTISSA, of.K, of.K, False, ROW), taken)
     for i in range(taken.height):
         n = taken.top + i
         first, scales = n * of.groups + taken.left // of.group, row(buffers.scales, i, _MOST_GROUPS, groups)

@@ -11,7 +11,16 @@ from onepass.quant.constants import LEAST_SCALE, NAN_CODE
 from onepass.quant.cpu_math import decode, encode_row, encode_run, largest_magnitude, rotate
 from onepass.quant.formats import E4M3, Encoding, format_or_none
 from onepass.quant.packed.arguments import MIDDLE, PackArgs, Packed, PackResults, UnpackArgs, least_scale
-from onepass.quant.packed.cpu_math import E2M1, INTEGERS, Rows, power_of_two, read_scales, read_values, rows_of
+from onepass.quant.packed.cpu_math import (
+    E2M1,
+    E4M3_MANTISSA,
+    INTEGERS,
+    Rows,
+    power_of_two,
+    read_scales,
+    read_values,
+    rows_of,
+)
 from onepass.runtime import layout
 from onepass.runtime.cpu.compile import address, kernel
 from onepass.runtime.cpu.math import bits_of, f32, float_of, i32, inline, outline, round_to_small_float, row, widen_run
@@ -75,7 +84,7 @@ def _pack_floats(x: Any, codes: Any, at: _Addresses, of: Rows, n: int, group: in
         outer = row_at(at.global_scale, f32(0), n, 1)[0]
         wanted = amax / largest / outer
         stored[0] = round_to_small_float(min(wanted, f32(448)), 3, 7) if wanted == wanted else NAN_CODE
-        divisor = decode(stored[0], 3) * outer
+        divisor = decode(stored[0], E4M3_MANTISSA) * outer
     else:
         exponent = max((bits >> 23) - (2 if of.code_kind == E2M1 else 8), 0)
         exponent += choices.round_up and amax > power_of_two(exponent) * largest

@@ -15,6 +15,7 @@ from onepass.runtime.layout import cdiv
 
 INTEGERS, E2M1, E4M3_CODES = range(3)  # kinds of code
 E4M3_SCALES, E8M0_SCALES = -1, -2  # kinds of scale, beside the floats of `KINDS`
+E4M3_MANTISSA = E4M3.mantissa
 
 
 class Rows(NamedTuple):
@@ -56,7 +57,7 @@ def read_scales(target: Any, address: int, of: Rows, start: int) -> None:
             target[i] = power_of_two(stored[i])
     elif of.scale_kind == E4M3_SCALES:
         for i in range(len(stored)):
-            target[i] = decode(stored[i], 3)
+            target[i] = decode(stored[i], E4M3_MANTISSA)
     else:
         fetch(target, address, of.scale_kind, start, -0.0)
 
@@ -73,7 +74,7 @@ def read_values(target: Any, scales: Any, codes_at: int, zero_points_at: int, of
             target[2 * i], target[2 * i + 1] = _e2m1(codes[i]), _e2m1(codes[i] >> 4)
     else:
         for i in range(len(codes)):
-            target[i] = decode(codes[i], 3)
+            target[i] = decode(codes[i], E4M3_MANTISSA)
     zero_points, zero = row_at(zero_points_at, np.uint8(0), n * of.groups, 0), f32(MIDDLE * (of.code_kind == INTEGERS))
     g, group_end, scale = 0, 0, f32(0)
     for start in range(0, of.K, LANES):  # one loop, as a group is only a few vectors
