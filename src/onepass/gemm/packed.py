@@ -62,6 +62,8 @@ def _in_order(a: Tensor, w: Quantized, order: Tensor, grouped: bool) -> Tensor:
     if not (suits and a.dim() and order.shape == a.shape[-1:]):
         checked_group("w", w)  # these say what is wrong
         check_sizes(a, w, grouped)
+    if a.is_cpu:  # where `index_select` takes four times as long over many rows
+        return a.gather(-1, order.long().expand(a.shape))
     return a.index_select(-1, order)
 
 
