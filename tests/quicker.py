@@ -45,8 +45,15 @@ def _build_each_shape_once():
     tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
 
 
+def _unwrap_constants():
+    """Interpreted, a constant times a tensor is a constant that holds a tensor, which Triton 3.8 then refuses."""
+    to_tensor = TritonSemantic.to_tensor
+    TritonSemantic.to_tensor = lambda self, x, *args, **kwargs: to_tensor(self, getattr(x, "value", x), *args, **kwargs)
+
+
 def interpreting():
     front_end()
+    _unwrap_constants()
     _patch_language_once_a_launch()
     _build_each_shape_once()
     find, found = interpreter._get_np_dtype, {}

@@ -131,7 +131,9 @@ def test_sm_90_takes_the_portable_kernel_and_says_so_when_gluon_fails():
 
 
 def _without_gluon():
-    sys.modules["triton.experimental.gluon.language.nvidia.hopper"] = None
+    from triton.experimental.gluon.language.nvidia import hopper
+
+    del hopper.warpgroup_mma  # as if a release had renamed it
     a = onepass.Quantized(_empty(256, 256, dtype=torch.int8), torch.ones(()), "tensor")
     with pytest.warns(onepass.FallbackWarning, match="portable kernel, because the Hopper kernel fails with Triton"):
         onepass.scaled_linear(a, a)
