@@ -71,6 +71,12 @@ def _added(acc: gl.tensor, part: gl.tensor, scale: gl.tensor, PROBLEM: gl.conste
 
 
 @gluon.jit
+def _computed_here(values: gl.tensor) -> gl.tensor:
+    """No instruction. From Triton 3.8 on, LLVM would otherwise put off the sums, and spill their operands."""
+    return gl.inline_asm_elementwise("", "=f,0", [values], gl.float32, False, 1)
+
+
+@gluon.jit
 def _promoted(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: WorkTile, consumer: Consumer) -> gl.tuple:
     """Each block of K is added to float32 registers. Meanwhile other warpgroups use the tensor cores.
 
@@ -100,7 +106,8 @@ def _promoted(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: WorkTile, 
             if p == PARTS - 1:
                 wait_full(consumer.pipeline, following, step + 1 < steps)
             part = hopper.warpgroup_mma_wait(0, (mma,))
-            added += (_added(accs[p], part, scale, PROBLEM),)
+            total = _added(accs[p], part, scale, PROBLEM)
+            added += (_computed_here(total) if p < PARTS - 1 else total,)
         accs, cursor = added, following
     release_previous(consumer.pipeline, cursor, steps > 0, TILE)
     return accs, cursor
