@@ -7,8 +7,8 @@ import torch
 from test_gemm import E4M3, INT8, check, operand
 
 from onepass.gemm.plan import Planner
-from onepass.gemm.problem import Problem, describe
-from onepass.quant.formats import format_of
+from onepass.gemm.problem import Packing, Problem, describe
+from onepass.quant.formats import INT4, format_of
 from onepass.runtime.device import Device, facts
 
 launcher = pytest.importorskip("onepass.gemm.gpu.launcher")
@@ -55,6 +55,15 @@ def test_the_rules_for_gfx12(problem, shape, expected):
     tile = choose(problem, *shape, RX_9070_XT).tile
     assert (tile.rows, tile.cols, tile.block_k, tile.warps) == expected and not tile.matvec
     assert choose(problem, 8, *shape[1:], RX_9070_XT).tile.matvec
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "splits"), [((24, 10240, 5120), 32, 1), ((24, 4096, 14336), 32, 4), ((48, 2048, 8192), 64, 4)]
+)
+def test_four_bit_weights_get_the_plan_that_timed_best_on_hopper(shape, rows, splits):
+    problem = describe(torch.bfloat16, (0, 0), Packing(INT4, 128), (1, 0), None, torch.bfloat16, False)
+    plan = choose(problem, *shape, H100)
+    assert (plan.tile.rows, plan.splits) == (rows, splits)
 
 
 @pytest.mark.parametrize("arch", ["gfx1201", "sm_80", "sm_90"])

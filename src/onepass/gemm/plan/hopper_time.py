@@ -32,6 +32,9 @@ _TILES = {  # by rows of X and of Y
     (128, 256): _Times(0.539, 0.467, 1.170, 1.698),
     (192, 128): _Times(0.400, 0.384, 0.0, 1.038),
 }
+# In the place of `decoded`, from 30 shapes on an H100. The smallest tiles are slower with no second program beside.
+_FOUR_BIT_STEPS = {(64, 16): 0.238, (64, 32): 0.239, (64, 64): 0.30, (128, 64): 0.54, (128, 128): 0.76, (128, 256): 1.2}
+_FOUR_BITS_ALONE = 1.16
 # What an activation adds for 128 x 256 results. A third consumer hides some of its latency.
 _ACTIVATION, _ACTIVATION_BY_THREE, _ACTIVATION_OVERLAPPED = 2.8, 2.2, 1.9
 _START = 1.87
@@ -62,6 +65,8 @@ class Model:
             cost = _ACTIVATION_OVERLAPPED if tile.overlapped else _ACTIVATION_BY_THREE if x == 192 else _ACTIVATION
             self._epilogue += cost * tile.rows * tile.cols / (128 * 256)
         step = times.decoded if problem.a is None else times.promoted if tile.promote else times.chained
+        step = _FOUR_BIT_STEPS[x, y] if tile.x_bits == 4 else step
+        self._alone = _FOUR_BITS_ALONE if tile.x_bits == 4 and tile.resident == 2 else 1
         self._round = self._blocks * step + self._epilogue
         self._tile_rows = x * tile.x_bits // 8 + y * self._a_bytes
         self._engine_row = _ENGINE_ROW * (_ENGINE_STRADDLING if K % BLOCK else 1)
@@ -79,6 +84,7 @@ class Model:
         whole = tiles - halved
         rounds = -(-whole // units) + _HALF_TILE * (halved > 0)
         fixed, chain = _START + self._finish + M * self._finish_row, rounds * self._round
+        chain *= self._alone if tiles <= units else 1
         if fixed + chain >= limit:
             return limit
         missing = max(self._rows - M, 0) * self._a_bytes if tile.swap else max(WARPGROUP_ROWS - M, 0) * tile.consumers
