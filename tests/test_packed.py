@@ -266,6 +266,8 @@ def test_every_configuration(on_triton, kind, activation):
         ("int4", 28690, 1056, BF16, "swiglu"),
         ("int4, 64, symmetric", 6151, 2112, FP16, None),
         ("nvfp4", 14339, 544, FP16, None),
+        ("int4", 10250, 2080, BF16, "swiglu"),
+        ("mxfp4", 12290, 1056, BF16, None),
         ("mxfp4", 4110, 8224, BF16, "swiglu"),
         ("int4, 32", 18, 32, FP16, "swiglu"),
         ("int4", 15, 128, BF16, None),

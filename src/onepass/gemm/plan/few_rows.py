@@ -9,7 +9,7 @@ from onepass.runtime.device import Device
 from onepass.runtime.layout import cdiv, next_power_of_2
 
 MOST_ROWS = 16
-_MOST_STRIPS = 7  # more would spill
+_MOST_STRIPS, _MOST_DEPTH = 7, 4  # more would spill
 
 
 def serves(problem: Problem, N: int, K: int, gpu: Device, gluon: bool) -> bool:
@@ -32,7 +32,7 @@ def _in_many_waves(rows: int, strips: int, gpu: Device) -> _Shape:
 
 def _in_full_waves(rows: int, strips: int, K: int, gpu: Device) -> _Shape:
     """Eight warps on each multiprocessor, with as many strips as fit in registers to share each load of `a`."""
-    warps = 8 if strips <= 4 * gpu.units else 4
+    warps = 8 if strips <= _MOST_STRIPS * gpu.units else 4
     programs = gpu.units * 8 // warps
     taken = cdiv(strips, programs * cdiv(strips, programs * _MOST_STRIPS))
     return _Shape(taken, warps, 2 if rows == 8 and K >= 8192 and taken <= 2 else 1)
@@ -51,7 +51,7 @@ def choose(problem: Problem, M: int, N: int, K: int, gpu: Device, groups: int = 
         K=K,
         warps=min(shape.warps, max(2, next_power_of_2(cdiv(K, 128 * shape.unroll)))),
         unroll=shape.unroll,
-        depth=min(taken, 4 if rows == 8 or taken == 4 else 2),
+        depth=cdiv(taken, cdiv(taken, _MOST_DEPTH)),
         native_decode=native_decode(gpu),
         grouped=groups > 0,
     )

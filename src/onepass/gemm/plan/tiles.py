@@ -59,7 +59,7 @@ class FewRowsTile:
     K: int  # as a constant, it makes the distances between rows parts of the instructions
     warps: int
     unroll: int
-    depth: int  # strips that are held in registers
+    depth: int  # strips in a batch, of which two are held in registers
     native_decode: bool
     grouped: bool
 

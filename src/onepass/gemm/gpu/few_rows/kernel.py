@@ -8,9 +8,9 @@ from onepass.gemm.gpu.few_rows.loads import (
     RUN,
     Inputs,
     Weights,
-    as_operand,
+    as_operands,
+    read_batch,
     read_inputs,
-    read_strip,
     request_strip,
     thread_numbers,
 )
@@ -21,37 +21,56 @@ from onepass.runtime.gpu.math import begin
 
 
 @gluon.jit
+def _scheduling_barrier() -> None:
+    """ptxas moves no instruction across this signal to the performance counters, which has no other effect."""
+    gl.inline_asm_elementwise("pmevent 0; // $0", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _zero_after(batch: gl.tuple, positive: gl.tensor) -> gl.tensor:
+    """An address to which this is added cannot be read before `batch` has come."""
+    codes, _ = batch[0][0]
+    return codes[0][0] & (positive >> 31)
+
+
+@gluon.jit
 def _main_loop(
     inputs: Inputs, weights: Weights, thread: gl.tensor, K: gl.tensor, PROBLEM: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tuple:
-    """The accumulators of each strip. Registers are filled again as soon as they have been used."""
+    """The accumulators of each strip. One batch of strips is on its way while the one before is multiplied.
+
+    ptxas gives all these loads one scoreboard, so to use one is to wait for all. Left to itself, it also puts them
+    late in the loop. The barriers keep the order: wait for a batch, ask for the next, multiply.
+    """
     DTYPE: gl.constexpr = inputs.a.dtype.element_ty
     STEP: gl.constexpr = TILE.block_k // RUN
     run = thread // 32 * (4 * TILE.unroll) + thread % 4
-    values, strips, sums, accs = (), (), (), ()
-    for u in gl.static_range(TILE.unroll):
-        values += (read_inputs(inputs, run + 4 * u, TILE),)
-    for i in gl.static_range(TILE.depth):
-        strips += (read_strip(weights, run, i, PROBLEM, TILE),)
+    values, batch, sums, accs = read_inputs(inputs, run, TILE), read_batch(weights, run, 0, PROBLEM, TILE), (), ()
     zero = gl.full_like(thread, 0.0, dtype=gl.float32)
     for _ in gl.static_range(TILE.rows // 8):
         sums += ((zero, zero, zero, zero),)
     for _ in gl.static_range(TILE.strips):
         accs += (sums,)
     for step in range(gl.cdiv(K, TILE.block_k)):  # not the constant, or the compiler unrolls it and spills
-        operands, next_values, added = (), (), ()
-        for u in gl.static_range(TILE.unroll):
-            operands += (as_operand(values[u], inputs),)
-        for i in gl.static_range(TILE.strips):
-            own = accs[i]
-            for u in gl.static_range(TILE.unroll):
-                if i == TILE.strips - 1:
-                    next_values += (read_inputs(inputs, (step + 1) * STEP + run + 4 * u, TILE),)
-                own = multiply(own, strips[0][u], operands[u], weights.groups, DTYPE, PROBLEM, TILE)
-            added += (own,)
-            strips = strips[1:]
-            strips += (read_strip(weights, step * STEP + run, i + TILE.depth, PROBLEM, TILE),)
-        values, accs = next_values, added
+        operands, added = as_operands(values), ()
+        for first in gl.static_range(0, TILE.strips, TILE.depth):
+            at = step * STEP + run
+            if TILE.depth < TILE.strips:  # with one batch, the copy at the end of the loop has waited
+                at += _zero_after(batch, inputs.M)
+            if first + TILE.depth < TILE.strips:
+                coming = read_batch(weights, at, first + TILE.depth, PROBLEM, TILE)
+            else:
+                coming = read_batch(weights, at + STEP, 0, PROBLEM, TILE)
+                values = read_inputs(inputs, (step + 1) * STEP + run, TILE)
+            _scheduling_barrier()
+            for i in gl.static_range(len(batch)):
+                own = accs[first + i]
+                for u in gl.static_range(TILE.unroll):
+                    own = multiply(own, batch[i][u], operands[u], weights.groups, DTYPE, PROBLEM, TILE)
+                added += (own,)
+            _scheduling_barrier()
+            batch = coming
+        accs = added
     return accs
 
 
@@ -96,7 +115,7 @@ def gemm_few_rows(
             request_strip(weights, thread, i, TILE)
         begin()
 
-    inputs = Inputs(a, a_stride, top + lane, args.M, thread // 2 % 2)
+    inputs = Inputs(a, a_stride, top + lane, args.M)
     acc, up = totals(_main_loop(inputs, weights, thread, args.K, PROBLEM, TILE), PROBLEM, TILE), None
     if PROBLEM.gated:
         acc, up = gl.split(gl.permute(gl.reshape(acc, (TILE.rows, 2, TILE.padded_cols)), (0, 2, 1)))

@@ -1,7 +1,4 @@
-"""Reading weights and inputs into registers, and asking for them ahead of time.
-
-A program takes its strips in turn, for one step along K after another. ITEM counts them in that order.
-"""
+"""Reading weights and inputs into registers, and asking for them ahead of time."""
 
 from typing import NamedTuple
 
@@ -29,7 +26,6 @@ class Inputs(NamedTuple):
     stride: gl.tensor
     row: gl.tensor  # the first of a thread
     M: gl.tensor
-    swap: gl.tensor  # 1 where a thread reads each two 16 bytes in reverse, which halves the bank conflicts
 
 
 @gluon.constexpr_function
@@ -69,16 +65,19 @@ def _words_past_l1(base: gl.tensor, index: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def read_inputs(inputs: Inputs, run: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    """A run of a thread's row, and for a tile of 16 rows the same of the eighth row on. Zeros past either end."""
-    values = ()
-    for i in gl.static_range(0, TILE.rows, 8):
-        inside, words = (inputs.row + i < inputs.M) & (run < TILE.K // RUN), ()
-        first = (inputs.row + i).to(gl.int64) * (inputs.stride // 8) + 4 * run.to(gl.int64)
-        for j in gl.static_range(4):
-            words += (_words(inputs.a, first + (j ^ inputs.swap), inside, TILE),)
-        values += (words,)
-    return values
+def read_inputs(inputs: Inputs, first_run: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """Each run of a thread's row, and for a tile of 16 rows the same of the eighth row on. Zeros past either end."""
+    runs = ()
+    for u in gl.static_range(TILE.unroll):
+        run, rows = first_run + 4 * u, ()
+        for i in gl.static_range(0, TILE.rows, 8):
+            inside, words = (inputs.row + i < inputs.M) & (run < TILE.K // RUN), ()
+            first = (inputs.row + i).to(gl.int64) * (inputs.stride // 8) + 4 * run.to(gl.int64)
+            for j in gl.static_range(4):
+                words += (_words(inputs.a, first + j, inside, TILE),)
+            rows += (words,)
+        runs += (rows,)
+    return runs
 
 
 @gluon.jit
@@ -92,37 +91,35 @@ def _four_apart(words: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def as_operand(values: gl.tuple, inputs: Inputs) -> gl.tuple:
+def as_operands(runs: gl.tuple) -> gl.tuple:
     """What `read_inputs` gave, in the order of the codes."""
-    operand = ()
-    for i in gl.static_range(len(values)):
-        eights = ()
-        for j in gl.static_range(4):
-            words = ()
-            for k in gl.static_range(4):
-                words += (gl.where(inputs.swap != 0, values[i][j ^ 1][k], values[i][j][k]),)
-            eights += (_four_apart(words),)
-        operand += (eights,)
-    return operand
+    operands = ()
+    for u in gl.static_range(len(runs)):
+        rows = ()
+        for i in gl.static_range(len(runs[u])):
+            words = runs[u][i]
+            rows += ((_four_apart(words[0]), _four_apart(words[1]), _four_apart(words[2]), _four_apart(words[3])),)
+        operands += (rows,)
+    return operands
 
 
 @gluon.jit
-def _rows(weights: Weights, ITEM: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+def _rows(weights: Weights, STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """A thread's two rows of a strip. Any up rows come after all the gate rows."""
     rows = ()
-    for i in gl.static_range(ITEM % TILE.strips * 16, ITEM % TILE.strips * 16 + 16, 8):
+    for i in gl.static_range(16 * STRIP, 16 * STRIP + 16, 8):
         rows += (weights.row + i // TILE.cols * weights.N + i % TILE.cols,)
     return rows
 
 
 @gluon.jit
-def read_strip(
-    weights: Weights, first_run: gl.tensor, ITEM: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr
+def _read_strip(
+    weights: Weights, first_run: gl.tensor, STRIP: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tuple:
     """For each of a thread's runs, the codes and the groups of its two rows. Past the end, the last run again."""
-    rows, read = _rows(weights, ITEM, TILE), ()
+    rows, read = _rows(weights, STRIP, TILE), ()
     for u in gl.static_range(TILE.unroll):
-        run = gl.minimum(first_run + (ITEM // TILE.strips * (TILE.block_k // RUN) + 4 * u), TILE.K // RUN - 1)
+        run = gl.minimum(first_run + 4 * u, TILE.K // RUN - 1)
         codes, fetched = (), ()
         for i in gl.static_range(2):
             codes += (_words_past_l1(weights.codes, rows[i] * (TILE.K // RUN) + run),)
@@ -132,8 +129,18 @@ def read_strip(
 
 
 @gluon.jit
-def request_strip(weights: Weights, thread: gl.tensor, ITEM: gl.constexpr, TILE: gl.constexpr) -> None:
+def read_batch(
+    weights: Weights, first_run: gl.tensor, FIRST: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr
+) -> gl.tuple:
+    strips = ()
+    for i in gl.static_range(FIRST, min(FIRST + TILE.depth, TILE.strips)):
+        strips += (_read_strip(weights, first_run, i, PROBLEM, TILE),)
+    return strips
+
+
+@gluon.jit
+def request_strip(weights: Weights, thread: gl.tensor, STRIP: gl.constexpr, TILE: gl.constexpr) -> None:
     """Its first step, into the L2 cache. Each thread asks for half of its warp's bytes of one row."""
-    upper, lower = _rows(weights, ITEM, TILE)
+    upper, lower = _rows(weights, STRIP, TILE)
     offset = gl.minimum((thread // 32 * 2 + thread // 2 % 2) * (32 * TILE.unroll), TILE.K // 2 - 1)
     prefetch(weights.codes + (upper + thread % 2 * (lower - upper)) * (TILE.K // 2) + offset)
