@@ -15,11 +15,11 @@ from onepass.gemm.cpu.panels import (
     ITEM_SIZE,
     MOST_ITEM_COLS,
     MOST_ITEM_ROWS,
-    RUN,
     Item,
     Panels,
     allocate,
     pack,
+    panel_at,
     part_of,
     share_out,
     store,
@@ -36,7 +36,7 @@ from onepass.gemm.cpu.problem import (
 from onepass.gemm.cpu.tiles import RAW, ROUNDED, TILE_COLS, UNFINISHED, Scaling, Tile
 from onepass.runtime.cpu.compile import kernel
 from onepass.runtime.cpu.emit import LINE
-from onepass.runtime.cpu.math import expanded, f32, keep_loops_short, row
+from onepass.runtime.cpu.math import expanded, keep_loops_short, row
 from onepass.runtime.cpu.rows import address_of, release, row_at, scratch, workspace
 from onepass.runtime.cpu.threads import spreading
 
@@ -74,7 +74,7 @@ def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, 
             height, start, done = min(rows, part.height - m), m * MOST_ITEM_COLS + n * rows, n // TILE_COLS * share
             if last and half == 0:  # a share of the panel's rows with each tile, so that none waits long
                 expect(Block(part.top + m + done, part.left, min(share, height - done), part.width), at, epilogue)
-            panel = buffers.panels.address + m // rows * buffers.panels.stride + k * itemsize * rows
+            panel = panel_at(element, buffers.panels, m, k)
             sums, totals = buffers.sums + 4 * (half * ITEM_SIZE + start), buffers.accumulators + 8 * start
             vectors, fresh, excess = (height + lanes - 1) // lanes, np.intp(m == 0), buffers.excess
             by_row = buffers.input_scales + 8 * (k // step * MOST_ITEM_ROWS + m)
@@ -93,13 +93,11 @@ def _multiply(element: Any, buffers: _Buffers, at: Addresses, problem: Problem, 
 def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: Problem, item: Item) -> None:
     keep_loops_short()
     at, (M, step, a, _, epilogue) = Addresses(*addresses), problem
-    lanes, blocks = native.sizes_of(element).lanes, (a.K + step - 1) // step
-    panel_memory, panels = allocate(element, item, a.K)
+    blocks = (a.K + step - 1) // step
+    panels, spare, strips, held = allocate(element, item, a.K)
     sum_memory, sums = scratch(16 * ITEM_SIZE)  # a word for each half, and a float64 accumulator
-    row_memory, (spare,) = workspace(element, max(lanes * RUN, TILE_COLS * (STEP + LINE)), (True,))
     most_scales = max(blocks * MOST_ITEM_ROWS, STEP // step * MOST_ITEM_COLS)
     scale_memory, scales = workspace(0.0, most_scales, (True, True, True))
-    strip_memory, strips = workspace(f32(0), lanes * item.cols, (True, True, True, True))
     by_row, by_column, excess = address_of(scales[0]), address_of(scales[1]), address_of(scales[2])
     buffers = _Buffers(panels, by_row, address_of(spare), excess, by_column, sums, sums + 8 * ITEM_SIZE)
     for index in range(begin, end):
@@ -112,7 +110,7 @@ def gemm_many_rows(begin: int, end: int, addresses: Any, element: Any, problem: 
             for k in range(0, max(a.K, 1), STEP):
                 _multiply(element, buffers, at, problem, part, half, k)
         store(element, sums, part, at, epilogue, strips)
-    for memory in strip_memory, scale_memory, row_memory, sum_memory, panel_memory:
+    for memory in scale_memory, sum_memory, *held:
         release(memory)
 
 

@@ -18,11 +18,11 @@ from onepass.gemm.cpu.pairing import by_input
 from onepass.gemm.cpu.panels import (
     ITEM_SIZE,
     MOST_ITEM_COLS,
-    RUN,
     Item,
     Panels,
     allocate,
     pack,
+    panel_at,
     part_of,
     share_out,
     store,
@@ -92,7 +92,7 @@ def _multiply(buffers: _Buffers, given: PackedAddresses, of: Rows, part: Block, 
         for n in range(0, part.width, TILE_COLS):
             _decode(buffers, given, of, Block(part.left + n, k, min(TILE_COLS, part.width - n), depth))
             for m in range(0, part.height, rows):
-                panel = buffers.panels.address + m // rows * buffers.panels.stride + k * itemsize * rows
+                panel = panel_at(element, buffers.panels, m, k)
                 vectors, own = (min(rows, part.height - m) + lanes - 1) // lanes, 4 * (m * MOST_ITEM_COLS + n * rows)
                 native.multiply_groups(
                     element,
@@ -105,13 +105,11 @@ def gemm_packed_tiles(
     begin: int, end: int, addresses: Any, element: Any, M: int, a: Operand, of: Rows, epilogue: Epilogue, item: Item
 ) -> None:
     keep_loops_short()
-    given, lanes = PackedAddresses(*addresses), native.sizes_of(element).lanes
+    given = PackedAddresses(*addresses)
     at = Addresses(given.a, 0, 0, 0, given.bias, given.gate, given.residual, given.out, given.out_scale)
-    panel_memory, panels = allocate(element, item, a.K)
+    panels, spare, strips, held = allocate(element, item, a.K)
     sum_memory, sums = scratch(8 * ITEM_SIZE)  # a word for each half
-    row_memory, (spare,) = workspace(element, max(lanes * RUN, TILE_COLS * (STEP + LINE)), (True,))
     scale_memory, (scales,) = workspace(f32(0), TILE_COLS * _MOST_GROUPS, (True,))
-    strip_memory, strips = workspace(f32(0), lanes * item.cols, (True, True, True, True))
     for index in range(begin, end):
         top, left, height, width = part = part_of(index, item, M, epilogue.N)
         if index == begin or left == 0:
@@ -120,7 +118,7 @@ def gemm_packed_tiles(
             own = Block(top, half * epilogue.N + left, height, width)
             _multiply(_Buffers(panels, spare, scales), given, of, own, sums + 4 * half * ITEM_SIZE)
         store(element, sums, part, at, epilogue, strips)
-    for memory in strip_memory, scale_memory, row_memory, sum_memory, panel_memory:
+    for memory in scale_memory, sum_memory, *held:
         release(memory)
 
 

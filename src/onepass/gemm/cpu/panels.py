@@ -12,20 +12,20 @@ from onepass.gemm.cpu import native
 from onepass.gemm.cpu.epilogue import ends_with_bias, finish_biased, read_bias
 from onepass.gemm.cpu.instructions import InstructionSet
 from onepass.gemm.cpu.operand import read_block
-from onepass.gemm.cpu.problem import CODES, Addresses, Block, Epilogue, Operand
-from onepass.gemm.cpu.tiles import Square
+from onepass.gemm.cpu.problem import CODES, STEP, Addresses, Block, Epilogue, Operand
+from onepass.gemm.cpu.tiles import TILE_COLS, Square
 from onepass.quant.constants import BLOCK
 from onepass.runtime.cpu.emit import LINE
 from onepass.runtime.cpu.lanes import LANES
-from onepass.runtime.cpu.math import expanded, inline, keep_loops_short, outline, round_up, row
-from onepass.runtime.cpu.rows import address_of, scratch
+from onepass.runtime.cpu.math import expanded, f32, inline, keep_loops_short, outline, round_up, row
+from onepass.runtime.cpu.rows import address_of, scratch, workspace
 from onepass.runtime.layout import cdiv
 
 MOST_ITEM_ROWS, MOST_ITEM_COLS = 128, 192
 ITEM_SIZE = MOST_ITEM_ROWS * MOST_ITEM_COLS
 _WHOLE_COLS = 48  # fill both tiles and squares
 _ITEMS_PER_THREAD = 8
-RUN = 512  # elements of K that are made ready for packing at once
+_RUN = 512  # elements of K that are made ready for packing at once
 
 
 class Item(NamedTuple):
@@ -38,13 +38,30 @@ class Panels(NamedTuple):
     stride: int  # in bytes
 
 
+class Memory(NamedTuple):
+    """Of one thread."""
+
+    panels: Panels
+    spare: Any  # rows of the input on their way into the panels, and later a tile's weights
+    strips: Any  # for `store`
+    held: tuple[int, int, int]  # for `release`
+
+
 @inline
-def allocate(element: Any, item: Item, K: int) -> tuple[int, Panels]:
-    """Returns the memory, for `release`, and the panels."""
-    _, rows, itemsize, _ = native.sizes_of(element)
+def allocate(element: Any, item: Item, K: int) -> Memory:
+    lanes, rows, itemsize, _ = native.sizes_of(element)
     stride = round_up(K, LINE) * itemsize * rows
-    memory, address = scratch((item.rows + rows - 1) // rows * stride)
-    return memory, Panels(address, stride)
+    panel_memory, address = scratch((item.rows + rows - 1) // rows * stride)
+    spare_memory, (spare,) = workspace(element, max(lanes * _RUN, TILE_COLS * (STEP + LINE)), (True,))
+    strip_memory, strips = workspace(f32(0), lanes * item.cols, (True, True, True, True))
+    return Memory(Panels(address, stride), spare, strips, (strip_memory, spare_memory, panel_memory))
+
+
+@inline
+def panel_at(element: Any, panels: Panels, m: int, k: int) -> int:
+    """The address of element `k` of K in the panel that holds row `m`."""
+    _, rows, itemsize, _ = native.sizes_of(element)
+    return panels.address + m // rows * panels.stride + k * itemsize * rows
 
 
 @inline
@@ -62,15 +79,14 @@ def pack(spare: Any, panels: Panels, at: Addresses, a: Operand, top: int, height
     element = spare[0]
     lanes, rows, itemsize, offset = native.sizes_of(element)
     for m in range(0, height, lanes):
-        panel = panels.address + m // rows * panels.stride + m % rows * 4
-        for k in range(0, a.K, RUN):
-            run = Block(top + m, k, min(lanes, height - m), min(RUN, a.K - k))
+        for k in range(0, a.K, _RUN):
+            run = Block(top + m, k, min(lanes, height - m), min(_RUN, a.K - k))
             source, stride = at.a + run.top * a.stride + k, a.stride
             if itemsize > 1 or run.height < lanes or run.width % LINE:
-                source, stride = address_of(spare), RUN * itemsize
+                source, stride = address_of(spare), _RUN * itemsize
                 read_block(element, source, stride, at.a, a, run)
             for i in range(0, round_up(run.width, LINE) * itemsize, 4 * lanes):
-                target = panel + (k * itemsize + i) * rows
+                target = panel_at(element, panels, m, k) + i * rows + m % rows * 4
                 native.transpose(element, Square(source + i, stride, target, 4 * rows, offset * 0x01010101, 0))
 
 
