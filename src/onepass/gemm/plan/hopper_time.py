@@ -19,22 +19,21 @@ class _Times(NamedTuple):
     promoted: float
     chained: float
     decoded: float
+    four_bits: float  # from 30 other shapes on an H100
     epilogue: float
 
 
 _TILES = {  # by rows of X and of Y
-    (64, 16): _Times(0.075, 0.062, 0.238, 0.001),
-    (64, 32): _Times(0.084, 0.069, 0.239, 0.082),
-    (64, 64): _Times(0.109, 0.075, 0.270, 0.221),
-    (64, 128): _Times(0.191, 0.126, 0.0, 0.429),
-    (128, 64): _Times(0.126, 0.141, 0.440, 0.447),
-    (128, 128): _Times(0.278, 0.266, 0.690, 0.719),
-    (128, 256): _Times(0.539, 0.467, 1.170, 1.698),
-    (192, 128): _Times(0.400, 0.384, 0.0, 1.038),
+    (64, 16): _Times(0.075, 0.062, 0.238, 0.238, 0.001),
+    (64, 32): _Times(0.084, 0.069, 0.239, 0.239, 0.082),
+    (64, 64): _Times(0.109, 0.075, 0.270, 0.30, 0.221),
+    (64, 128): _Times(0.191, 0.126, 0.0, 0.0, 0.429),
+    (128, 64): _Times(0.126, 0.141, 0.440, 0.54, 0.447),
+    (128, 128): _Times(0.278, 0.266, 0.690, 0.76, 0.719),
+    (128, 256): _Times(0.539, 0.467, 1.170, 1.2, 1.698),
+    (192, 128): _Times(0.400, 0.384, 0.0, 0.0, 1.038),
 }
-# In the place of `decoded`, from 30 shapes on an H100. The smallest tiles are slower with no second program beside.
-_FOUR_BIT_STEPS = {(64, 16): 0.238, (64, 32): 0.239, (64, 64): 0.30, (128, 64): 0.54, (128, 128): 0.76, (128, 256): 1.2}
-_FOUR_BITS_ALONE = 1.16
+_FOUR_BITS_ALONE = 1.16  # the smallest tiles are slower with no second program beside them
 # What an activation adds for 128 x 256 results. A third consumer hides some of its latency.
 _ACTIVATION, _ACTIVATION_BY_THREE, _ACTIVATION_OVERLAPPED = 2.8, 2.2, 1.9
 _START = 1.87
@@ -64,8 +63,8 @@ class Model:
         if problem.activation and not tile.partial:
             cost = _ACTIVATION_OVERLAPPED if tile.overlapped else _ACTIVATION_BY_THREE if x == 192 else _ACTIVATION
             self._epilogue += cost * tile.rows * tile.cols / (128 * 256)
-        step = times.decoded if problem.a is None else times.promoted if tile.promote else times.chained
-        step = _FOUR_BIT_STEPS[x, y] if tile.x_bits == 4 else step
+        decoded = times.four_bits if tile.x_bits == 4 else times.decoded
+        step = decoded if problem.a is None else times.promoted if tile.promote else times.chained
         self._alone = _FOUR_BITS_ALONE if tile.x_bits == 4 and tile.resident == 2 else 1
         self._round = self._blocks * step + self._epilogue
         self._tile_rows = x * tile.x_bits // 8 + y * self._a_bytes
