@@ -250,7 +250,8 @@ def _packed():
             (4096, "swiglu"),
         ):
             onepass.scaled_linear(_empty(M, 4096), w, activation=activation)
-    for name, N, K in ("int4", 8192, 14336), ("nvfp4", 57344, 4096):  # the tiles of few rows with the most registers
+    # The tiles of few rows with the most registers.
+    for name, N, K in ("int4", 6144, 14336), ("int4", 8192, 14336), ("nvfp4", 57344, 4096):
         onepass.scaled_linear(_empty(16, K), _weight(name, N, K), activation="swiglu")
 
 
