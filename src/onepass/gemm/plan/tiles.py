@@ -72,6 +72,11 @@ class FewRowsTile:
         return STRIP * self.strips // self.halves
 
     @property
+    def swaps(self) -> int:
+        """1 where `a` is so much of what is read that its bank conflicts cost more than putting it back in order."""
+        return int(self.rows == 16 and self.strips <= 3)
+
+    @property
     def padded_cols(self) -> int:
         return next_power_of_2(self.cols)
 

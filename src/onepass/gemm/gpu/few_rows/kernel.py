@@ -52,7 +52,7 @@ def _main_loop(
     for _ in gl.static_range(TILE.strips):
         accs += (sums,)
     for step in range(gl.cdiv(K, TILE.block_k)):  # not the constant, or the compiler unrolls it and spills
-        operands, added = as_operands(values), ()
+        operands, added = as_operands(values, inputs), ()
         for first in gl.static_range(0, TILE.strips, TILE.depth):
             at = step * STEP + run
             if TILE.depth < TILE.strips:  # with one batch, the copy at the end of the loop has waited
@@ -115,7 +115,7 @@ def gemm_few_rows(
             request_strip(weights, thread, i, TILE)
         begin()
 
-    inputs = Inputs(a, a_stride, top + lane, args.M)
+    inputs = Inputs(a, a_stride, top + lane, args.M, thread // 2 % 2 * TILE.swaps)
     acc, up = totals(_main_loop(inputs, weights, thread, args.K, PROBLEM, TILE), PROBLEM, TILE), None
     if PROBLEM.gated:
         acc, up = gl.split(gl.permute(gl.reshape(acc, (TILE.rows, 2, TILE.padded_cols)), (0, 2, 1)))

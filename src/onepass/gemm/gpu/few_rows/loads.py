@@ -6,10 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from onepass.gemm.gpu.pairs import fetch_groups, results
+from onepass.gemm.plan import tiles
 from onepass.quant.packed.gpu_math import Groups
 from onepass.runtime.gpu.math import prefetch
 
 RUN = gl.constexpr(32)  # codes in a thread's 16 bytes
+STRIP = gl.constexpr(tiles.STRIP)
 
 
 class Weights(NamedTuple):
@@ -26,6 +28,7 @@ class Inputs(NamedTuple):
     stride: gl.tensor
     row: gl.tensor  # the first of a thread
     M: gl.tensor
+    swap: gl.tensor  # 1 in a thread that reads each two 16 bytes in reverse order, to use other banks of L1
 
 
 @gluon.constexpr_function
@@ -74,7 +77,7 @@ def read_inputs(inputs: Inputs, first_run: gl.tensor, TILE: gl.constexpr) -> gl.
             inside, words = (inputs.row + i < inputs.M) & (run < TILE.K // RUN), ()
             first = (inputs.row + i).to(gl.int64) * (inputs.stride // 8) + 4 * run.to(gl.int64)
             for j in gl.static_range(4):
-                words += (_words(inputs.a, first + j, inside, TILE),)
+                words += (_words(inputs.a, first + (j ^ inputs.swap), inside, TILE),)
             rows += (words,)
         runs += (rows,)
     return runs
@@ -91,33 +94,38 @@ def _four_apart(words: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def as_operands(runs: gl.tuple) -> gl.tuple:
+def as_operands(runs: gl.tuple, inputs: Inputs) -> gl.tuple:
     """What `read_inputs` gave, in the order of the codes."""
     operands = ()
     for u in gl.static_range(len(runs)):
         rows = ()
         for i in gl.static_range(len(runs[u])):
-            words = runs[u][i]
-            rows += ((_four_apart(words[0]), _four_apart(words[1]), _four_apart(words[2]), _four_apart(words[3])),)
+            read, pairs = runs[u][i], ()
+            for j in gl.static_range(4):
+                words = ()
+                for k in gl.static_range(4):
+                    words += (gl.where(inputs.swap != 0, read[j ^ 1][k], read[j][k]),)
+                pairs += (_four_apart(words),)
+            rows += (pairs,)
         operands += (rows,)
     return operands
 
 
 @gluon.jit
-def _rows(weights: Weights, STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+def _rows(weights: Weights, INDEX: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """A thread's two rows of a strip. Any up rows come after all the gate rows."""
     rows = ()
-    for i in gl.static_range(16 * STRIP, 16 * STRIP + 16, 8):
+    for i in gl.static_range(STRIP * INDEX, STRIP * (INDEX + 1), 8):
         rows += (weights.row + i // TILE.cols * weights.N + i % TILE.cols,)
     return rows
 
 
 @gluon.jit
 def _read_strip(
-    weights: Weights, first_run: gl.tensor, STRIP: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr
+    weights: Weights, first_run: gl.tensor, INDEX: gl.constexpr, PROBLEM: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tuple:
     """For each of a thread's runs, the codes and the groups of its two rows. Past the end, the last run again."""
-    rows, read = _rows(weights, STRIP, TILE), ()
+    rows, read = _rows(weights, INDEX, TILE), ()
     for u in gl.static_range(TILE.unroll):
         run = gl.minimum(first_run + 4 * u, TILE.K // RUN - 1)
         codes, fetched = (), ()
@@ -139,8 +147,8 @@ def read_batch(
 
 
 @gluon.jit
-def request_strip(weights: Weights, thread: gl.tensor, STRIP: gl.constexpr, TILE: gl.constexpr) -> None:
+def request_strip(weights: Weights, thread: gl.tensor, INDEX: gl.constexpr, TILE: gl.constexpr) -> None:
     """Its first step, into the L2 cache. Each thread asks for half of its warp's bytes of one row."""
-    upper, lower = _rows(weights, STRIP, TILE)
+    upper, lower = _rows(weights, INDEX, TILE)
     offset = gl.minimum((thread // 32 * 2 + thread // 2 % 2) * (32 * TILE.unroll), TILE.K // 2 - 1)
     prefetch(weights.codes + (upper + thread % 2 * (lower - upper)) * (TILE.K // 2) + offset)
