@@ -167,14 +167,40 @@ def test_an_8_bit_input_adds_one_8_bit_rounding_of_the_weight(on, kind, dtype, r
         assert np.linalg.norm(wide(got) - true[1]) < error * np.linalg.norm(true[1])
 
 
+def in_order(plain, order):
+    return Quantized(plain.codes, plain.scale, plain.per, zero_point=plain.zero_point, order=order)
+
+
 def test_columns_in_another_order(on):
     plain, order = weight(on, "int4, 32", 24, 128), on(torch.randperm(128), torch.int32)
-    w = Quantized(plain.codes, plain.scale, plain.per, zero_point=plain.zero_point, order=order)
+    w = in_order(plain, order)
     assert same_bits(dequantize(w)[:, order], dequantize(plain))
     check(a := on.randn(3, 128, dtype=BF16), w)
     assert (scaled_linear(quantize(a, INT8), w) - scaled_linear(a, w)).abs().max() < 0.1
     with pytest.raises(ValueError, match="cannot be cut into columns"):
         w.narrow(1, 0, 32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "K", "dtype"), [((), 1104, BF16), ((2, 3), 48, FP16), ((0,), 32, BF16), ((601,), 528, FP16)]
+)
+def test_an_order_gives_the_bits_of_an_input_that_has_it_in_any_layout(on, rows, K, dtype):
+    plain, order = weight(on, "int4, 32", 16, K, dtype=dtype), on(torch.randperm(K).repeat_interleave(2), torch.int32)
+    wide_rows = on.randn(*rows, 2 * K, dtype=dtype)
+    for a, columns in [
+        (wide_rows[..., :K].contiguous().requires_grad_(), order[::2].contiguous()),
+        (wide_rows[..., 3 : K + 3], order[::2].contiguous()),
+        (wide_rows[..., ::2], order[::2]),
+    ]:
+        w, expected = in_order(plain, columns), scaled_linear(a[..., columns.long()], plain)
+        assert same_bits(scaled_linear(a, w), expected) and same_bits(scaled_linear(a, w), expected)  # bound, cached
+
+
+@pytest.mark.parametrize("index", [-1, 64])
+def test_an_order_that_was_changed_to_name_no_column_gives_nan_on_a_gpu(on_triton, index):
+    w = in_order(weight(on_triton, "int4", 16, 64), on_triton(torch.randperm(64), torch.int32))
+    w.order[5] = index
+    assert scaled_linear(on_triton.randn(3, 64, dtype=BF16), w).isnan().all()
 
 
 def test_random_problems_in_any_layout(on):
@@ -198,6 +224,7 @@ def test_a_quantized_is_cut_joined_pickled_and_traced(kind):
         dequantize(q.narrow(1, 128, 128)), values[:, 128:]
     )
     assert same_bits(dequantize(pickle.loads(pickle.dumps(q))), values) and name in repr(q)
+    q = in_order(q, torch.randperm(256).int()) if kind == "int4, 32" else q
 
     class Multiply(torch.nn.Module):
         def forward(self, a, w):
@@ -210,6 +237,8 @@ def test_a_quantized_is_cut_joined_pickled_and_traced(kind):
 def test_bad_arguments():
     x = torch.randn(4, 64)
     q, nv = quantize(x, "int4"), quantize(x, "nvfp4")
+    ordered, short = in_order(q, torch.arange(64).int()), in_order(q, torch.arange(64).int())
+    short.order = short.order[:32]
     for call, message in [
         (lambda: quantize(x, "nf4"), "dtype must be .* got 'nf4'"),
         (lambda: quantize(x[:, :40], "int4"), "rows of a multiple of 16 values for INT4"),
@@ -228,6 +257,9 @@ def test_bad_arguments():
         (lambda: scaled_linear(q, q), "a must be in 8 or 16 bits, got INT4"),
         (lambda: scaled_linear(q, quantize(x, INT8)), "a must be in 8 or 16 bits, got INT4"),
         (lambda: scaled_linear(x[:, :32].half(), q), r"a must have shape \(..., 64\)"),
+        (lambda: scaled_linear(x.repeat(1, 2).half(), ordered), r"a must have shape \(..., 64\)"),
+        (lambda: scaled_linear(x, ordered), "a must be a Quantized or a bfloat16 or float16"),
+        (lambda: scaled_linear(x.half(), short), r"w.order must have shape \(64,\), got \(32,\)"),
         (lambda: scaled_linear(x.half(), q, out_dtype=torch.int32), "out_dtype must"),
         (lambda: grouped_linear(x.half(), quantize(x[None], "int4"), None), "offsets must"),
     ]:

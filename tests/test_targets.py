@@ -103,7 +103,7 @@ def test_experts_and_packed_formats_spill_nothing(arch, what):
         "gemm_input_gradient",
     }
     assert {kernel["name"] for kernel in built} >= (
-        wanted if what == "experts" else {"quant_pack", "quant_unpack"} | few_rows
+        wanted if what == "experts" else {"quant_pack", "quant_unpack", "gemm_reorder"} | few_rows
     )
     assert [kernel for kernel in built if kernel["spilled"]] == []
     assert max(kernel["shared"] for kernel in built) <= targets.SHARED_KIB.get(arch, 64) * 1024
@@ -250,6 +250,10 @@ def _packed():
             (4096, "swiglu"),
         ):
             onepass.scaled_linear(_empty(M, 4096), w, activation=activation)
+    w = _weight("int4", 64, 4096)
+    w.order = torch.arange(4096, dtype=torch.int32)
+    for M in 1, 4096:
+        onepass.scaled_linear(_empty(M, 4096), w)
     # The tiles of few rows with the most registers.
     for name, N, K in ("int4", 6144, 14336), ("int4", 8192, 14336), ("nvfp4", 57344, 4096):
         onepass.scaled_linear(_empty(16, K), _weight(name, N, K), activation="swiglu")

@@ -107,6 +107,17 @@ class PackedArgs(NamedTuple):
         return self.a, *self.packed, self.bias, self.gate, self.residual, self.offsets
 
 
+class ReorderArgs(NamedTuple):
+    """`a[..., order]`."""
+
+    a: Tensor
+    order: Tensor
+
+
+class ReorderResults(NamedTuple):
+    out: Tensor
+
+
 class InputGradientArgs(NamedTuple):
     """`grad @ w` for each group of rows, with `w` dequantised and rotated back."""
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.gemm.arguments import PackedArgs, allocate
-from onepass.gemm.validate import check_accumulate, check_epilogue, check_groups, check_sizes
+from onepass.gemm.arguments import PackedArgs, ReorderArgs, ReorderResults, allocate
+from onepass.gemm.validate import check_accumulate, check_epilogue, check_groups, check_sizes, check_width
 from onepass.quant.constants import STRIP_PER, Per
 from onepass.quant.quantized import Quantized, assembled, checked_group, unchecked
 from onepass.runtime import checks
@@ -21,6 +21,19 @@ packed_gemm = Operator(
     arguments=PackedArgs,
     cached=True,
 )
+_reorder = Operator(
+    "reorder(Tensor a, Tensor order) -> Tensor",
+    "onepass.gemm",
+    lambda args: ReorderResults(args.a.new_empty(args.a.shape)),
+    arguments=ReorderArgs,
+    cached=True,
+)
+
+
+def _check_input(a: Tensor) -> None:
+    checks.tensor("a", a)
+    if a.dtype not in (torch.bfloat16, torch.float16):
+        raise checks.DtypeError(f"a must be a Quantized or a bfloat16 or float16 tensor, got a {a.dtype} tensor")
 
 
 def _validate(*given: Any) -> PackedArgs:
@@ -29,9 +42,7 @@ def _validate(*given: Any) -> PackedArgs:
     args = PackedArgs._make([*tensors, activation, quantize_to or out_dtype])
     w = _weight(args, per, rotation)
     checked_group("w", w)
-    checks.tensor("a", args.a)
-    if args.a.dtype not in (torch.bfloat16, torch.float16):
-        raise checks.DtypeError(f"a must be a Quantized or a bfloat16 or float16 tensor, got a {args.a.dtype} tensor")
+    _check_input(args.a)
     check_sizes(args.a, w, grouped)
     if args.w_scale.numel() >= 2**31:
         raise checks.ShapeError(f"w must have fewer than 2**31 scales, got {args.w_scale.numel()}")
@@ -53,18 +64,15 @@ def _weight(args: PackedArgs, per: Per, rotation: int | None) -> Quantized:
     return assembled(tensors, per, torch.bfloat16, rotation)
 
 
+def _validate_order(a: Tensor, order: Tensor, K: int) -> ReorderArgs:
+    _check_input(a)
+    check_width(a.shape, K)
+    checks.companion("w.order", order, (torch.int32,), (K,), "a", a)
+    return ReorderArgs(a, order)
+
+
 _call = CallCache(packed_gemm, _validate).call
-
-
-def _in_order(a: Tensor, w: Quantized, order: Tensor, grouped: bool) -> Tensor:
-    """The columns of `a` as `w` has them. The GEMM checks the rest, once for each layout."""
-    suits = isinstance(order, Tensor) and order.dtype == torch.int32 and order.device == a.device
-    if not (suits and a.dim() and order.shape == a.shape[-1:]):
-        checked_group("w", w)  # these say what is wrong
-        check_sizes(a, w, grouped)
-    if a.is_cpu:  # where `index_select` takes four times as long over many rows
-        return a.gather(-1, order.long().expand(a.shape))
-    return a.index_select(-1, order)
+_in_order = CallCache(_reorder, _validate_order).call
 
 
 def packed_linear(
@@ -79,7 +87,7 @@ def packed_linear(
 ) -> Tensor | Quantized:
     """`extras` are the bias, the gate, the residual and the offsets."""
     if w.order is not None:
-        a = _in_order(a, w, w.order, grouped)
+        a = _reorder.returned(_in_order((a, w.order), (w.shape[-1],)))
     options = w.per, w.rotation, activation, out_dtype, quantize_to, accumulate, grouped
     out, out_scale = _call((a, w.codes, w.scale, w.zero_point, w.global_scale, *extras), options)
     return out if quantize_to is None else unchecked(out, out_scale, STRIP_PER, out_dtype)

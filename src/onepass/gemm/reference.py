@@ -17,6 +17,8 @@ from onepass.gemm.arguments import (
     InputGradientArgs,
     LowRankArgs,
     PackedArgs,
+    ReorderArgs,
+    ReorderResults,
     allocate,
 )
 from onepass.gemm.problem import describe
@@ -90,6 +92,10 @@ def packed_linear(args: PackedArgs) -> GemmResults:
 
     groups.each_packed(multiply, args, results := allocate(args))
     return results
+
+
+def reorder(args: ReorderArgs) -> ReorderResults:
+    return ReorderResults(args.a.index_select(-1, args.order))
 
 
 def grouped_input_gradient(args: InputGradientArgs) -> Tensor:

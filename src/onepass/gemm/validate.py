@@ -1,6 +1,7 @@
 """The checks that every GEMM makes, whatever its weights' format."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,13 +17,17 @@ from onepass.runtime import checks
 _ACTIVATIONS = (None, *PLAIN, *GATED)
 
 
+def check_width(a_shape: Sequence[int], K: int) -> None:
+    if len(a_shape) == 0 or a_shape[-1] != K:
+        raise checks.ShapeError(f"a must have shape (..., {K}), to match the K of w, got {tuple(a_shape)}")
+
+
 def check_sizes(a: Quantized | Tensor, w: Quantized, grouped: bool = False) -> None:
     a_shape, w_shape = a.shape, w.shape
     if len(w_shape) != 2 + grouped:
         raise checks.ShapeError(f"w must have shape ({'E, ' * grouped}N, K), got {tuple(w_shape)}")
     N, K = math.prod(w_shape[:-1]), w_shape[-1]
-    if len(a_shape) == 0 or a_shape[-1] != K:
-        raise checks.ShapeError(f"a must have shape (..., {K}), to match the K of w, got {tuple(a_shape)}")
+    check_width(a_shape, K)
     checks.same_device("w", w, "a", a)
     M = math.prod(a_shape[:-1])
     for name, size in ("M", M), ("E x N" if grouped else "N", N), ("K", K):

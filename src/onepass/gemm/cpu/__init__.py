@@ -10,6 +10,7 @@ from onepass.gemm import groups
 from onepass.gemm.arguments import GemmArgs, GemmResults, GroupedArgs, InputGradientArgs
 from onepass.gemm.cpu import few_rows, many_rows
 from onepass.gemm.cpu.packed import packed_linear as packed_linear
+from onepass.gemm.cpu.packed import reorder as reorder
 from onepass.gemm.cpu.problem import STEP, Problem, epilogue_of, operand_of
 from onepass.gemm.operands import Strides, in_rows, low_rank_as_residual, strides_in_place
 from onepass.quant import cpu as conversions

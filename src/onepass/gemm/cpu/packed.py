@@ -5,10 +5,11 @@ A few rows take one kernel, which reads each weight once. More take another, whi
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from onepass.gemm import groups
-from onepass.gemm.arguments import GemmArgs, GemmResults, PackedArgs
+from onepass.gemm.arguments import GemmArgs, GemmResults, PackedArgs, ReorderArgs, ReorderResults
 from onepass.gemm.cpu import packed_rows, packed_tiles
 from onepass.gemm.cpu.problem import epilogue_of
 from onepass.gemm.operands import in_rows, strides_in_place
@@ -54,3 +55,8 @@ def packed_linear(args: PackedArgs, results: GemmResults) -> Callable[..., objec
         groups.each_packed(_run_any_layout, PackedArgs._make([*operands, *options]), GemmResults(out, out_scale))
 
     return (_in_place(args, results) if args.offsets is None else None) or any_layout
+
+
+def reorder(args: ReorderArgs, results: ReorderResults) -> Callable[..., object]:
+    """`index_select` takes four times as long over many rows."""
+    return lambda a, order, out: torch.gather(a.detach(), -1, order.long().expand(a.shape), out=out)
