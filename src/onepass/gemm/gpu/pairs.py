@@ -1,6 +1,8 @@
 """Decoding 4-bit codes two at a time, into the 16-bit pairs that NVIDIA's tensor cores take from registers.
 
-Setting a float's bits and two fused multiply-adds give each weight its value, rounded once.
+Setting a float's bits and two fused multiply-adds give each weight its value, rounded once. NVFP4 needs only one,
+since its scales have few enough exponents to take over the first. Its values come out smaller by a power of two, and
+still exact: see `at_full_size`.
 """
 
 from typing import NamedTuple
@@ -11,6 +13,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from onepass.quant.packed.gpu_math import MIDDLE, Groups, scale_value
+
+_NVFP4_SHRINK = gl.constexpr(128.0)  # the least with which a scale of 448 stays finite, in either 16-bit type
 
 
 class Factors(NamedTuple):
@@ -56,6 +60,12 @@ def _twice(value: gl.tensor, BFLOAT: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise(text, "=r,f", [value], gl.int32, True, 1)
 
 
+@gluon.constexpr_function
+def _e2m1_factor(bfloat: bool) -> float:
+    """Between an e2m1 value and the 16-bit float with the same fields, whose exponent has another bias."""
+    return 2.0**126 if bfloat else 2.0**14
+
+
 @gluon.jit
 def scale_of(
     fetched: gl.tuple, INDEX: gl.constexpr, groups: Groups, PROBLEM: gl.constexpr, NATIVE: gl.constexpr
@@ -79,6 +89,8 @@ def factors_of(
     exact = scale_of(fetched, INDEX, groups, PROBLEM, NATIVE)
     if groups.scale.dtype.element_ty == DTYPE:
         scale = ((fetched[0] >> 16 * INDEX) & 0xFFFF).to(gl.int32) * 0x10001
+    elif PROBLEM.w.name == "nvfp4":
+        scale = _twice(exact * (_e2m1_factor(BFLOAT) / _NVFP4_SHRINK), BFLOAT)
     else:
         scale = _twice(exact, BFLOAT)
     zero = gl.full_like(scale, MIDDLE) if groups.zero_point is None else ((fetched[1] >> 8 * INDEX) & 255).to(gl.int32)
@@ -87,21 +99,24 @@ def factors_of(
 
 
 @gluon.constexpr_function
-def _codes(integer: bool, bfloat: bool, high: bool) -> str:
-    """Leaves the values of two codes in `t`. For the high halves of INT4's bytes in bfloat16, a quarter of them."""
+def _codes(name: str, bfloat: bool, high: bool) -> str:
+    """Leaves the values of two codes in `t`. For the high halves of INT4's bytes in bfloat16, a quarter of them.
+
+    NVFP4's are yet to be multiplied by `_e2m1_factor`.
+    """
     fma, mask = f"fma.rn.{'bf16x2' if bfloat else 'f16x2'} t, t, u", "0x00F000F0" if high else "0x000F000F"
-    if integer and bfloat and high:  # as a subnormal number, since the mantissa has only seven bits
+    if name == "int4" and bfloat and high:  # as a subnormal number, since the mantissa has only seven bits
         return f"and.b32 t, $2, {mask}; mov.b32 u, 0x7F007F00; {fma}, $3;"
-    if integer:  # (128 + code) - (128 + zero), or the same with 1024, or with 64
+    if name == "int4":  # (128 + code) - (128 + zero), or the same with 1024, or with 64
         base, unit = ("0x43004300", "0x3F803F80") if bfloat else ("0x64006400", "0x2C002C00" if high else "0x3C003C00")
         return f"lop3.b32 t, $2, {mask}, {base}, 0xEA; mov.b32 u, {unit}; {fma}, $3;"
     # The sign and the other three bits go to their places, and the product corrects the exponent's bias.
     if bfloat:
-        placed = f"mul.lo.u32 t, t, {0x1040 >> 4 * high}; and.b32 t, t, 0x81C081C0; mov.b32 u, 0x7E807E80;"
+        placed = f"mul.lo.u32 t, t, {0x1040 >> 4 * high}; and.b32 t, t, 0x81C081C0;"
     else:
         placed = f"shl.b32 u, t, {9 - 4 * high}; shl.b32 t, t, {12 - 4 * high}; lop3.b32 t, t, u, 0x8E008E00, 0xA8;"
-        placed += " mov.b32 u, 0x74007400;"
-    return f"and.b32 t, $2, {mask}; {placed} {fma}, z;"
+    corrected = f"mov.b32 u, {'0x7E807E80' if bfloat else '0x74007400'}; {fma}, z;"
+    return f"and.b32 t, $2, {mask}; {placed} {'' if name == 'nvfp4' else corrected}"
 
 
 @gluon.constexpr_function
@@ -131,7 +146,7 @@ def decode_pair(
     """The values of the lowest four bits of each half of `nibbles`, or with HIGH of the next four."""
     BFLOAT: gl.constexpr = DTYPE == gl.bfloat16
     TWO_TERMS: gl.constexpr = PROBLEM.w.integer and groups.scale.dtype.element_ty != DTYPE
-    text: gl.constexpr = _program(_codes(PROBLEM.w.integer, BFLOAT, HIGH), BFLOAT, TWO_TERMS)
+    text: gl.constexpr = _program(_codes(PROBLEM.w.name, BFLOAT, HIGH), BFLOAT, TWO_TERMS)
     offset, scale, rest = factors
     if HIGH and PROBLEM.w.integer and BFLOAT:  # -zero / 4, and four times the scale
         offset, scale, rest = _fma(offset, 0.25, 32.0, True), _fma(scale, 4.0, 0.0, True), _fma(rest, 4.0, 0.0, True)
@@ -139,3 +154,9 @@ def decode_pair(
         offset = _fma(offset, 1.0, 960.0, False)
     operands = [nibbles, offset if PROBLEM.w.integer else scale, scale, rest if TWO_TERMS else scale]
     return gl.inline_asm_elementwise(text, "=h,=h,r,r,r,r", operands, results(DTYPE, 2), True, 1)
+
+
+@gluon.jit
+def at_full_size(acc: gl.tensor, PROBLEM: gl.constexpr) -> gl.tensor:
+    """The true sums, from those of the products with `decode_pair`'s values."""
+    return acc * _NVFP4_SHRINK if PROBLEM.w.name == "nvfp4" else acc

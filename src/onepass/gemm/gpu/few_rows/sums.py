@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from onepass.gemm.gpu.pairs import decode_pair, factors_of, results
+from onepass.gemm.gpu.pairs import at_full_size, decode_pair, factors_of, results
 from onepass.quant.packed.gpu_math import Groups
 
 
@@ -89,4 +89,5 @@ def totals(accs: gl.tuple, PROBLEM: gl.constexpr, TILE: gl.constexpr) -> gl.tens
             columns += (_by_warp(accs[i // 2], i % 2, TILE),)
         for _ in gl.static_range(TILE.padded_cols // 8 - EIGHTS):
             columns += (columns[0],)
-    return gl.sum(gl.convert_layout(_stacked(columns, 2), _summing_layout(TILE.padded_cols, TILE.warps)), 0)
+    parts = gl.convert_layout(_stacked(columns, 2), _summing_layout(TILE.padded_cols, TILE.warps))
+    return at_full_size(gl.sum(parts, 0), PROBLEM)

@@ -11,7 +11,7 @@ from onepass.gemm.gpu.hopper.consumer import Consumer
 from onepass.gemm.gpu.hopper.decode import STRIP, decode
 from onepass.gemm.gpu.hopper.layouts import acc_layout
 from onepass.gemm.gpu.hopper.pipeline import Cursor, advance, release_previous, wait_full, x_block, y_block
-from onepass.gemm.gpu.pairs import Factors, decode_pair, factors_of, fetch_groups, scale_of
+from onepass.gemm.gpu.pairs import Factors, at_full_size, decode_pair, factors_of, fetch_groups, scale_of
 from onepass.gemm.gpu.scheduler import WARPGROUP_ROWS, WorkTile
 from onepass.runtime.gpu.math import prefetch
 
@@ -139,4 +139,4 @@ def packed_mainloop(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: Work
         wait_full(pipeline, following, step + 1 < steps)
         acc, cursor = hopper.warpgroup_mma_wait(0, (mma,)), following
     release_previous(pipeline, cursor, steps > 0, TILE)
-    return (acc,), cursor
+    return (at_full_size(acc, PROBLEM),), cursor
