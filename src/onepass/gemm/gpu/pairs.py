@@ -1,8 +1,8 @@
 """Decoding 4-bit codes two at a time, into the 16-bit pairs that NVIDIA's tensor cores take from registers.
 
-Setting a float's bits and two fused multiply-adds give each weight its value, rounded once. NVFP4 needs only one,
-since its scales have few enough exponents to take over the first. Its values come out smaller by a power of two, and
-still exact: see `at_full_size`.
+Setting a float's bits and two fused multiply-adds give each weight its value, rounded once. NVFP4 can do with
+one, since its scales have few enough exponents to take over the first. Its values then *shrink* by a power of two,
+which leaves them exact, and `at_full_size` makes up for it.
 """
 
 from typing import NamedTuple
@@ -66,6 +66,12 @@ def _e2m1_factor(bfloat: bool) -> float:
     return 2.0**126 if bfloat else 2.0**14
 
 
+@gluon.constexpr_function
+def _shrinks(name: str, rows: int) -> bool:
+    """On an H100 it saves 3 to 5% with up to 128 rows of `a` in a tile, but costs 8% with 256."""
+    return name == "nvfp4" and rows <= 128
+
+
 @gluon.jit
 def scale_of(
     fetched: gl.tuple, INDEX: gl.constexpr, groups: Groups, PROBLEM: gl.constexpr, NATIVE: gl.constexpr
@@ -83,13 +89,13 @@ def factors_of(
     groups: Groups,
     DTYPE: gl.constexpr,
     PROBLEM: gl.constexpr,
-    NATIVE: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> Factors:
     BFLOAT: gl.constexpr = DTYPE == gl.bfloat16
-    exact = scale_of(fetched, INDEX, groups, PROBLEM, NATIVE)
+    exact = scale_of(fetched, INDEX, groups, PROBLEM, TILE.native_decode)
     if groups.scale.dtype.element_ty == DTYPE:
         scale = ((fetched[0] >> 16 * INDEX) & 0xFFFF).to(gl.int32) * 0x10001
-    elif PROBLEM.w.name == "nvfp4":
+    elif _shrinks(PROBLEM.w.name, TILE.rows):
         scale = _twice(exact * (_e2m1_factor(BFLOAT) / _NVFP4_SHRINK), BFLOAT)
     else:
         scale = _twice(exact, BFLOAT)
@@ -99,15 +105,15 @@ def factors_of(
 
 
 @gluon.constexpr_function
-def _codes(name: str, bfloat: bool, high: bool) -> str:
+def _codes(integer: bool, bfloat: bool, high: bool, shrinks: bool) -> str:
     """Leaves the values of two codes in `t`. For the high halves of INT4's bytes in bfloat16, a quarter of them.
 
-    NVFP4's are yet to be multiplied by `_e2m1_factor`.
+    Those that shrink are yet to be multiplied by `_e2m1_factor`.
     """
     fma, mask = f"fma.rn.{'bf16x2' if bfloat else 'f16x2'} t, t, u", "0x00F000F0" if high else "0x000F000F"
-    if name == "int4" and bfloat and high:  # as a subnormal number, since the mantissa has only seven bits
+    if integer and bfloat and high:  # as a subnormal number, since the mantissa has only seven bits
         return f"and.b32 t, $2, {mask}; mov.b32 u, 0x7F007F00; {fma}, $3;"
-    if name == "int4":  # (128 + code) - (128 + zero), or the same with 1024, or with 64
+    if integer:  # (128 + code) - (128 + zero), or the same with 1024, or with 64
         base, unit = ("0x43004300", "0x3F803F80") if bfloat else ("0x64006400", "0x2C002C00" if high else "0x3C003C00")
         return f"lop3.b32 t, $2, {mask}, {base}, 0xEA; mov.b32 u, {unit}; {fma}, $3;"
     # The sign and the other three bits go to their places, and the product corrects the exponent's bias.
@@ -116,7 +122,7 @@ def _codes(name: str, bfloat: bool, high: bool) -> str:
     else:
         placed = f"shl.b32 u, t, {9 - 4 * high}; shl.b32 t, t, {12 - 4 * high}; lop3.b32 t, t, u, 0x8E008E00, 0xA8;"
     corrected = f"mov.b32 u, {'0x7E807E80' if bfloat else '0x74007400'}; {fma}, z;"
-    return f"and.b32 t, $2, {mask}; {placed} {'' if name == 'nvfp4' else corrected}"
+    return f"and.b32 t, $2, {mask}; {placed} {'' if shrinks else corrected}"
 
 
 @gluon.constexpr_function
@@ -141,12 +147,14 @@ def decode_pair(
     groups: Groups,
     DTYPE: gl.constexpr,
     PROBLEM: gl.constexpr,
+    TILE: gl.constexpr,
     HIGH: gl.constexpr = False,
 ) -> gl.tuple:
     """The values of the lowest four bits of each half of `nibbles`, or with HIGH of the next four."""
     BFLOAT: gl.constexpr = DTYPE == gl.bfloat16
     TWO_TERMS: gl.constexpr = PROBLEM.w.integer and groups.scale.dtype.element_ty != DTYPE
-    text: gl.constexpr = _program(_codes(PROBLEM.w.name, BFLOAT, HIGH), BFLOAT, TWO_TERMS)
+    codes: gl.constexpr = _codes(PROBLEM.w.integer, BFLOAT, HIGH, _shrinks(PROBLEM.w.name, TILE.rows))
+    text: gl.constexpr = _program(codes, BFLOAT, TWO_TERMS)
     offset, scale, rest = factors
     if HIGH and PROBLEM.w.integer and BFLOAT:  # -zero / 4, and four times the scale
         offset, scale, rest = _fma(offset, 0.25, 32.0, True), _fma(scale, 4.0, 0.0, True), _fma(rest, 4.0, 0.0, True)
@@ -157,6 +165,6 @@ def decode_pair(
 
 
 @gluon.jit
-def at_full_size(acc: gl.tensor, PROBLEM: gl.constexpr) -> gl.tensor:
+def at_full_size(acc: gl.tensor, PROBLEM: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
     """The true sums, from those of the products with `decode_pair`'s values."""
-    return acc * _NVFP4_SHRINK if PROBLEM.w.name == "nvfp4" else acc
+    return acc * _NVFP4_SHRINK if _shrinks(PROBLEM.w.name, TILE.rows) else acc

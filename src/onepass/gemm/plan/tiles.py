@@ -123,6 +123,8 @@ class HopperTile:
     paired: bool = False  # swapped, with the gate and up rows of 32 columns for each consumer
     x_bits: int = 8
 
+    native_decode = True
+
     @property
     def consumer_rows(self) -> int:
         """Of X, that are each a row or a column of the result."""

@@ -36,13 +36,13 @@ def multiply(
     """One run of a thread's two rows of weights. `accs` and `values` have an item for each 8 rows of `a`."""
     codes, fetched = run
     for word in gl.static_range(4):
-        upper = factors_of(fetched[0], 8 * word // PROBLEM.w_group, groups, DTYPE, PROBLEM, TILE.native_decode)
-        lower = factors_of(fetched[1], 8 * word // PROBLEM.w_group, groups, DTYPE, PROBLEM, TILE.native_decode)
+        upper = factors_of(fetched[0], 8 * word // PROBLEM.w_group, groups, DTYPE, PROBLEM, TILE)
+        lower = factors_of(fetched[1], 8 * word // PROBLEM.w_group, groups, DTYPE, PROBLEM, TILE)
         for byte in gl.static_range(2):
             weights, added = (), ()
             for nibble in gl.static_range(2):
-                weights += decode_pair(codes[0][word] >> 8 * byte, upper, groups, DTYPE, PROBLEM, nibble == 1)
-                weights += decode_pair(codes[1][word] >> 8 * byte, lower, groups, DTYPE, PROBLEM, nibble == 1)
+                weights += decode_pair(codes[0][word] >> 8 * byte, upper, groups, DTYPE, PROBLEM, TILE, nibble == 1)
+                weights += decode_pair(codes[1][word] >> 8 * byte, lower, groups, DTYPE, PROBLEM, TILE, nibble == 1)
             for i in gl.static_range(len(accs)):
                 added += (_mma(weights, values[i][word][2 * byte : 2 * byte + 2], accs[i], DTYPE),)
             accs = added
@@ -90,4 +90,4 @@ def totals(accs: gl.tuple, PROBLEM: gl.constexpr, TILE: gl.constexpr) -> gl.tens
         for _ in gl.static_range(TILE.padded_cols // 8 - EIGHTS):
             columns += (columns[0],)
     parts = gl.convert_layout(_stacked(columns, 2), _summing_layout(TILE.padded_cols, TILE.warps))
-    return at_full_size(gl.sum(parts, 0), PROBLEM)
+    return at_full_size(gl.sum(parts, 0), PROBLEM, TILE)

@@ -54,14 +54,14 @@ def _decoded(codes: gl.tensor, fetched: gl.tuple, DTYPE: gl.constexpr, consumer:
     else:
         chosen = ()
         for field in gl.static_range(3):
-            factor = factors_of(fetched, 0, consumer.groups, DTYPE, PROBLEM, True)[field][:, None]
+            factor = factors_of(fetched, 0, consumer.groups, DTYPE, PROBLEM, TILE)[field][:, None]
             for g in gl.static_range(1, GROUPS):
                 factor = gl.where(
-                    group == g, factors_of(fetched, g, consumer.groups, DTYPE, PROBLEM, True)[field][:, None], factor
+                    group == g, factors_of(fetched, g, consumer.groups, DTYPE, PROBLEM, TILE)[field][:, None], factor
                 )
             chosen += (factor,)
         factors = Factors(*chosen)  # type: ignore[call-arg]
-        first, second = decode_pair(codes.to(gl.int32) * 0x1001, factors, consumer.groups, DTYPE, PROBLEM)
+        first, second = decode_pair(codes.to(gl.int32) * 0x1001, factors, consumer.groups, DTYPE, PROBLEM, TILE)
         values = gl.reshape(gl.join(first, second), (WARPGROUP_ROWS, STRIP))
     if TILE.paired:
         values = gl.reshape(gl.permute(gl.reshape(values, (2, 4, 8, STRIP)), (1, 0, 2, 3)), (WARPGROUP_ROWS, STRIP))
@@ -139,4 +139,4 @@ def packed_mainloop(accs: gl.tuple, cursor: Cursor, steps: gl.tensor, tile: Work
         wait_full(pipeline, following, step + 1 < steps)
         acc, cursor = hopper.warpgroup_mma_wait(0, (mma,)), following
     release_previous(pipeline, cursor, steps > 0, TILE)
-    return (at_full_size(acc, PROBLEM),), cursor
+    return (at_full_size(acc, PROBLEM, TILE),), cursor
