@@ -182,9 +182,19 @@ def test_columns_in_another_order(on):
 
 
 @pytest.mark.parametrize(
-    ("rows", "K", "dtype"), [((), 1104, BF16), ((2, 3), 48, FP16), ((0,), 32, BF16), ((601,), 528, FP16)]
+    ("rows", "K", "dtype"),
+    [
+        ((), 1104, BF16),
+        ((2, 3), 48, FP16),
+        ((0,), 32, BF16),
+        ((41,), 528, FP16),
+        ((17,), 32768, BF16),
+        ((17,), 32896, BF16),
+    ],
 )
 def test_an_order_gives_the_bits_of_an_input_that_has_it_in_any_layout(on, rows, K, dtype):
+    if on.interpreted and K > 2000:
+        pytest.skip("the interpreter takes minutes")
     plain, order = weight(on, "int4, 32", 16, K, dtype=dtype), on(torch.randperm(K).repeat_interleave(2), torch.int32)
     wide_rows = on.randn(*rows, 2 * K, dtype=dtype)
     for a, columns in [
@@ -196,11 +206,11 @@ def test_an_order_gives_the_bits_of_an_input_that_has_it_in_any_layout(on, rows,
         assert same_bits(scaled_linear(a, w), expected) and same_bits(scaled_linear(a, w), expected)  # bound, cached
 
 
-@pytest.mark.parametrize("index", [-1, 64])
-def test_an_order_that_was_changed_to_name_no_column_gives_nan_on_a_gpu(on_triton, index):
+@pytest.mark.parametrize(("index", "M"), [(-1, 3), (64, 3), (-1, 20), (64, 20)])
+def test_an_order_that_was_changed_to_name_no_column_gives_nan_on_a_gpu(on_triton, index, M):
     w = in_order(weight(on_triton, "int4", 16, 64), on_triton(torch.randperm(64), torch.int32))
     w.order[5] = index
-    assert scaled_linear(on_triton.randn(3, 64, dtype=BF16), w).isnan().all()
+    assert scaled_linear(on_triton.randn(M, 64, dtype=BF16), w).isnan().all()
 
 
 def test_random_problems_in_any_layout(on):

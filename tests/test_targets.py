@@ -250,10 +250,10 @@ def _packed():
             (4096, "swiglu"),
         ):
             onepass.scaled_linear(_empty(M, 4096), w, activation=activation)
-    w = _weight("int4", 64, 4096)
-    w.order = torch.arange(4096, dtype=torch.int32)
-    for M in 1, 4096:
-        onepass.scaled_linear(_empty(M, 4096), w)
+    for M, K in (1, 4096), (48, 28672), (48, 53248):
+        w = _weight("int4", 64, K)
+        w.order = torch.arange(K, dtype=torch.int32)
+        onepass.scaled_linear(_empty(M, K), w)
     # The tiles of few rows with the most registers.
     for name, N, K in ("int4", 6144, 14336), ("int4", 8192, 14336), ("nvfp4", 57344, 4096):
         onepass.scaled_linear(_empty(16, K), _weight(name, N, K), activation="swiglu")

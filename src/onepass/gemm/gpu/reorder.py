@@ -1,4 +1,7 @@
-"""Putting the columns of `a` in the order of a weight's. PyTorch's gather takes as long as a GEMM of one row."""
+"""Putting the columns of `a` in the order of a weight's. PyTorch's gather takes as long as a GEMM of one row.
+
+An index that is no column gives NaN: on a GPU, nothing has read the order to check it.
+"""
 
 from collections.abc import Callable
 
@@ -8,40 +11,59 @@ import triton.language as tl
 from onepass.gemm.arguments import ReorderArgs, ReorderResults
 from onepass.runtime import device, layout
 from onepass.runtime.gpu.launch import Launch, prepared
-from onepass.runtime.gpu.math import begin
-from onepass.runtime.layout import cdiv
+from onepass.runtime.gpu.math import begin, prefetch
+from onepass.runtime.layout import cdiv, next_power_of_2
 
-_COLS = 512
+_FEW_ROWS = 16
+_LONGEST_HELD_ROW = 32768  # of 16-bit values, in the 64 KiB of shared memory that every GPU has
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit
 def gemm_reorder(
     a: tl.tensor,
     order: tl.tensor,
     out: tl.tensor,
-    M: tl.tensor,
     K: tl.tensor,
     stride: tl.tensor,
-    ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    HOLDS_ROW: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """An index that is no column gives NaN: on a GPU, nothing has read `order` to check it."""
+    across = tl.cdiv(K, COLS)
+    row, cols = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * COLS + tl.arange(0, COLS)
+    if STARTS_EARLY:
+        prefetch(order + tl.minimum(cols, K - 1))
     begin()
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    for first in range(tl.program_id(1) * COLS, K, tl.num_programs(1) * COLS):
-        cols = first + tl.arange(0, COLS)[None, :]
-        taken = tl.load(order + cols, cols < K, -1)
-        values = tl.load(a + rows * stride + taken, (rows < M) & (taken >= 0) & (taken < K), float("nan"))
-        tl.store(out + rows * K + cols, values, (rows < M) & (cols < K))
+    taken = tl.load(order + cols, cols < K, -1)
+    exists = (taken >= 0) & (taken < K)
+    if HOLDS_ROW:
+        values = tl.gather(tl.load(a + row * stride + cols, cols < K), tl.where(exists, taken, 0), 0)
+    else:
+        values = tl.load(a + row * stride + taken, exists)
+    tl.store(out + row * K + cols, tl.where(exists, values, float("nan")), cols < K)
 
 
 @prepared
 def _reordering(index: int, M: int, K: int, stride: int) -> Launch:
-    if M < 4 * device.facts(index).units:
-        rows, across, reason = 1, min(cdiv(K, _COLS), 1024), "few rows: programs share out the columns"
+    gpu, holds_row = device.facts(index), M > _FEW_ROWS and K <= _LONGEST_HELD_ROW
+    if holds_row:
+        cols, reason = next_power_of_2(K), "each row is read once, and gathered in shared memory"
     else:
-        rows, across, reason = 2, 1, "a program takes whole rows, which stay in its L1 cache"
-    return Launch(gemm_reorder, index, (cdiv(M, rows), across), reason, M, K, stride, ROWS=rows, COLS=_COLS)
+        cols, reason = 128 if M <= _FEW_ROWS else 1024, "few rows, or long ones: programs share out the columns"
+    warps, early = min(max(cols // 8, 128), 1024) // gpu.warp, gpu.sm >= 90 and M <= _FEW_ROWS
+    grid = (M * cdiv(K, cols),)
+    return Launch(
+        gemm_reorder,
+        index,
+        grid,
+        reason,
+        K,
+        stride,
+        COLS=cols,
+        HOLDS_ROW=holds_row,
+        STARTS_EARLY=early,
+        num_warps=warps,
+    )
 
 
 def reorder(args: ReorderArgs, results: ReorderResults) -> Callable[..., object]:
