@@ -73,6 +73,39 @@ def test_nibbles_with_each_way_of_decoding():
         assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 2e-6, (name, per, K, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_the_largest_codes_take_every_mantissa_of_either_sign(group, dtype):
+    """As AVX2's integers, these come nearest to overflowing."""
+    w = Quantized(torch.full((2, 64), 255, dtype=torch.uint8), torch.ones(2, 128 // group), (1, group))
+    mantissas = torch.arange(1, 2, torch.finfo(dtype).eps)
+    for values in torch.cat([mantissas, -mantissas]).split(8):
+        got = scaled_linear(values[:, None].expand(-1, 128).to(dtype), w, out_dtype=torch.float32)
+        torch.testing.assert_close(got[:, 0], 7 * 128 * values, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_a_huge_input_leaves_other_groups_whole(group):
+    values = torch.randn(8, 256)
+    for start in range(0, 256, group):
+        a, w = torch.randn(1, 256).bfloat16(), quantize(values, "int4", (1, group))
+        a[0, start + 5], w.scale[:, start // group] = 2.0**60, 0
+        assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 2e-6, start
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_few_inputs_of_any_size(name):
+    w = quantize(torch.randn(8, 384), name)
+    for exponent in range(-120, 110, 19):
+        a = (torch.randn(3, 384) * torch.logspace(-3, 0, 384) * 2.0**exponent).bfloat16()
+        a[1, 128:256] = 0
+        assert error(scaled_linear(a, w, out_dtype=torch.float32), a, w) < 2e-6, exponent
+    for value in torch.nan, torch.inf:
+        a[1, 200] = value
+        got, true = scaled_linear(a, w), value * onepass.dequantize(w)[:, 200]
+        assert got[[0, 2]].isfinite().all() and (got[1].isnan() | (got[1] == true)).all()
+
+
 @pytest.mark.parametrize("K", [16, 128, 1072])
 def test_few_rows_of_mxfp8(K):
     a, w = torch.randn(4, K).bfloat16(), quantize(torch.randn(70, K) * torch.logspace(-2, 2, K), "mxfp8")
@@ -100,7 +133,7 @@ def test_a_nan_scale_stays_in_its_column(name, M):
 
 
 @pytest.mark.parametrize("M", [1, 20])
-@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", torch.int8, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", torch.int8, torch.float8_e5m2], ids=str)
 def test_subnormal_inputs_count(name, M):
     """The instruction that multiplies bfloat16 takes them for zero. The same call is first made without any."""
     a, w = torch.randn(M, 256).bfloat16(), quantize(torch.randn(8, 256) * 2.0**40, name)

@@ -22,9 +22,9 @@ INTEGERS, FP8, FLOATS = (
 )
 HAS_PAIRS = FP8 == instructions.BFLOAT16_PAIRS
 _BY_ELEMENT = {numba.from_dtype(np.dtype(each.element)): each for each in (INTEGERS, FP8, FLOATS)}
-_WAYS = {types.float32: nibbles.way_for_any_input(FEATURES), types.uint16: nibbles.PAIRS}
-HAS_TABLE = _WAYS[types.float32] == nibbles.TABLE
-_DECODERS = {kind: nibbles.Decoder(_WAYS[types.float32], kind.bitwidth // 8) for kind in _WAYS}
+WAY = nibbles.way_for_any_input(FEATURES)
+_WAYS = {types.float32: WAY, types.uint16: nibbles.PAIRS}
+_DECODERS = {kind: nibbles.Decoder(WAY, kind.bitwidth // 8) for kind in _WAYS}
 
 
 class Sizes(NamedTuple):

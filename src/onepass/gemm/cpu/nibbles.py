@@ -2,7 +2,8 @@
 
 In the sum, a lane holds a word of eight codes, so that none moves between lanes and all of a lane's share one scale.
 With AVX-512 a permutation looks codes up in a table of their values, which are bfloat16 where the CPU multiplies those
-in pairs and the input allows it. Elsewhere they are decoded by arithmetic.
+in pairs and the input allows it. With AVX2, INT4 is multiplied by `digits` of the input, and e2m1 is looked up as
+bytes. Elsewhere codes are decoded by arithmetic.
 """
 
 from collections.abc import Collection
@@ -11,21 +12,22 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
+from onepass.gemm.cpu import digits, e2m1
 from onepass.gemm.cpu.instructions import BFLOAT16_PAIRS, add_products
 from onepass.quant.packed.arguments import MIDDLE
 from onepass.runtime.cpu import emit
-from onepass.runtime.cpu.emit import AHEAD, F32, I8, I16, I32, LINE
+from onepass.runtime.cpu.emit import AHEAD, F32, I8, I16, I32, LINE, each
 from onepass.runtime.cpu.lanes import LANES
 
 CHUNK = 8 * LANES  # codes in a vector of words, which is a cache line
-ARITHMETIC, TABLE, PAIRS = range(3)  # ways to decode
+ARITHMETIC, BYTES, TABLE, PAIRS = range(4)  # ways to decode
 _WORDS, _FLOATS, _HALVES = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES), ir.VectorType(I16, 2 * LANES)
-_E2M1_SIZES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
-_INTEGER_VALUES, _E2M1_VALUES = [float(code) for code in range(16)], _E2M1_SIZES + [-size for size in _E2M1_SIZES]
+_AHEAD_FOR_AVX2 = 2048  # which reads more slowly; 6% faster than AHEAD on Zen 3
+_INTEGER_VALUES = [float(code) for code in range(16)]
 
 
 def way_for_any_input(features: Collection[str]) -> int:
-    return TABLE if "+avx512f" in features else ARITHMETIC
+    return TABLE if "+avx512f" in features else BYTES if "+avx2" in features else ARITHMETIC
 
 
 class Inputs(NamedTuple):
@@ -34,6 +36,7 @@ class Inputs(NamedTuple):
     source: Any
     target: Any
     chunks: Any
+    groups: Any  # in a chunk
     integer: Any  # 1 for INT4, and 0 for e2m1
 
 
@@ -48,41 +51,43 @@ class Row(NamedTuple):
     integer: Any
 
 
+def _arrange_floats(builder: Any, way: int, values: Any, integer: Any, target: Any) -> None:
+    """A vector for the first code of every word or half word, one for the second, and so on."""
+    floats, in_lane = values.type, 4 if way == PAIRS else 8
+    if way == PAIRS:
+        top = builder.lshr(builder.bitcast(values, words := ir.VectorType(I32, CHUNK)), each(words, 16))
+        values = builder.trunc(top, ir.VectorType(I16, CHUNK))
+    elif way == ARITHMETIC:
+        factors = floats([16.0 ** -(k % 4) for k in range(CHUNK)])
+        values = builder.select(integer, builder.fmul(values, factors), values)
+    emit.store(builder, emit.shuffled(builder, values, values, sorted(range(CHUNK), key=lambda k: k % in_lane)), target)
+
+
+def _chunk_of(builder: Any, way: int, inputs: Any, index: Any) -> Any:
+    """The address of those arranged inputs."""
+    return builder.add(inputs, emit.times(builder, index, CHUNK * (2 if way == PAIRS else 4)))
+
+
 def arrange(builder: Any, way: int, inputs: Inputs) -> None:
-    """For each chunk, a vector for the first code of every word or half word, one for the second, and so on."""
     floats, integer = ir.VectorType(F32, CHUNK), cgutils.as_bool_bit(builder, inputs.integer)
     with cgutils.for_range(builder, inputs.chunks) as loop:
         values = emit.load(builder, inputs.source, floats, emit.times(builder, loop.index, 4 * CHUNK))
-        if way == PAIRS:
-            top = builder.lshr(builder.bitcast(values, words := ir.VectorType(I32, CHUNK)), _each(words, 16))
-            values, in_lane = builder.trunc(top, ir.VectorType(I16, CHUNK)), 4
-        else:
-            in_lane = 8
-        if way == ARITHMETIC:
-            factors = floats([1.0 if k % 8 == 7 else 16.0 ** -(k % 8) for k in range(CHUNK)])
-            values = builder.select(integer, builder.fmul(values, factors), values)
-        arranged = emit.shuffled(builder, values, values, sorted(range(CHUNK), key=lambda k: k % in_lane))
-        emit.store(builder, arranged, inputs.target, emit.times(builder, loop.index, LINE * in_lane))
-
-
-def _each(kind: Any, value: float) -> Any:
-    return kind([value] * kind.count)
+        target = _chunk_of(builder, way, inputs.target, loop.index)
+        if way == BYTES:
+            with builder.if_then(integer):
+                digits.arrange(builder, values, inputs.groups, target)
+        with builder.if_then(builder.not_(integer) if way == BYTES else cgutils.true_bit):
+            _arrange_floats(builder, way, values, integer, target)
 
 
 def _integer(builder: Any, words: Any, i: int) -> Any:
-    """Code i where it lies, which is 16**i times too large; but the last, whose top bit would be the sign."""
-    code = builder.and_(words, _each(_WORDS, 15 << 4 * i)) if i < 7 else builder.lshr(words, _each(_WORDS, 28))
-    return builder.sitofp(code, _FLOATS)
+    """Code i where it lies in its half word, so up to 16**3 times too large: 16-bit inputs divide by that exactly."""
+    half = builder.lshr(words, each(_WORDS, i // 4 * 16))
+    return builder.sitofp(builder.and_(half, each(_WORDS, 15 << i % 4 * 4)), _FLOATS)
 
 
-def _e2m1(builder: Any, words: Any, i: int) -> Any:
-    """Read as a normal number, the two least codes are 0.5 and 0.75. Twice that less 1 is then the lesser."""
-    top = builder.shl(words, _each(_WORDS, 28 - 4 * i))
-    fields = builder.and_(builder.lshr(top, _each(_WORDS, 6)), _each(_WORDS, 7 << 22))
-    normal = builder.bitcast(builder.add(fields, _each(_WORDS, 126 << 23)), _FLOATS)
-    small = builder.fsub(builder.fadd(normal, normal), _each(_FLOATS, 1.0))
-    size = builder.bitcast(builder.select(builder.fcmp_ordered("<", small, normal), small, normal), _WORDS)
-    return builder.bitcast(builder.or_(size, builder.and_(top, _each(_WORDS, -(1 << 31)))), _FLOATS)
+def _e2m1(builder: Any, way: int, words: Any, i: int) -> Any:
+    return (e2m1.looked_up if way == BYTES else e2m1.computed)(builder, words, i)
 
 
 def _chunk_in_pairs(builder: Any, words: Any, inputs: Any, table: Any) -> Any:
@@ -90,7 +95,7 @@ def _chunk_in_pairs(builder: Any, words: Any, inputs: Any, table: Any) -> Any:
     halves, table, total = builder.bitcast(words, _HALVES), builder.bitcast(table, _HALVES), _FLOATS(None)
     table = emit.shuffled(builder, table, table, [2 * (code % 16) + 1 for code in range(_HALVES.count)])
     for i in range(4):
-        codes = builder.lshr(halves, _each(_HALVES, 4 * i))
+        codes = builder.lshr(halves, each(_HALVES, 4 * i))
         values = emit.call(builder, "llvm.x86.avx512.permvar.hi.512", _HALVES, table, codes)
         total = add_products(builder, BFLOAT16_PAIRS, total, values, emit.load(builder, inputs, _HALVES, LINE * i))
     return total
@@ -98,36 +103,46 @@ def _chunk_in_pairs(builder: Any, words: Any, inputs: Any, table: Any) -> Any:
 
 def _chunk(builder: Any, way: int, integer: bool, words: Any, inputs: Any) -> Any:
     """For each word, the sum of its codes times their inputs."""
-    table = _FLOATS(_INTEGER_VALUES if integer else _E2M1_VALUES)
+    table = _FLOATS(_INTEGER_VALUES if integer else e2m1.VALUES)
     if way == PAIRS:
         return _chunk_in_pairs(builder, words, inputs, table)
     sums: list[Any] = []
     for i in range(8):
         if way == TABLE:
-            codes = builder.lshr(words, _each(_WORDS, 4 * i))
+            codes = builder.lshr(words, each(_WORDS, 4 * i))
             values = emit.call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, codes)
         else:
-            values = (_integer if integer else _e2m1)(builder, words, i)
+            values = _integer(builder, words, i) if integer else _e2m1(builder, way, words, i)
         own = emit.load(builder, inputs, _FLOATS, LINE * i)
         sums.append(builder.fmul(values, own) if i < 2 else emit.fused(builder, values, own, sums[i - 2]))
     return builder.fadd(*sums[-2:])
 
 
+def _sum_of_chunks(builder: Any, way: int, row: Row, integer: bool, groups: int) -> Any:
+    in_digits = way == BYTES and integer
+    kind = ir.VectorType(F32, LANES // 2 if in_digits and groups == 1 else LANES)
+    total = cgutils.alloca_once_value(builder, kind(None))
+    with cgutils.for_range(builder, row.chunks) as loop:
+        codes = builder.add(row.codes, emit.times(builder, loop.index, LINE))
+        inputs = _chunk_of(builder, way, row.inputs, loop.index)
+        emit.prefetch(builder, emit.pointer(builder, codes, I8, _AHEAD_FOR_AVX2 if way == BYTES else AHEAD), level=2)
+        if in_digits:
+            sums = digits.chunk(builder, codes, inputs, groups)
+        else:
+            sums = _chunk(builder, way, integer, emit.load(builder, codes, _WORDS), inputs)
+        scales = emit.load(builder, row.scales, ir.VectorType(F32, groups), emit.times(builder, loop.index, 4 * groups))
+        scales = emit.repeated(builder, scales, kind.count // groups)
+        builder.store(emit.fused(builder, sums, scales, builder.load(total)), total)
+    return builder.extract_element(emit.sums_of_lanes(builder, [builder.load(total)]), I32(0))
+
+
 def row_product(builder: Any, way: int, row: Row) -> Any:
-    total = cgutils.alloca_once_value(builder, _FLOATS(None))
+    product = cgutils.alloca_once_value(builder, F32(0))
     for integer, groups in (True, 1), (True, 2), (True, 4), (False, 4), (False, 8):
         wanted = builder.and_(emit.equals(builder, row.integer, integer), emit.equals(builder, row.groups, groups))
-        with builder.if_then(wanted), cgutils.for_range(builder, row.chunks) as loop:
-            along = emit.times(builder, loop.index, LINE)
-            emit.prefetch(builder, emit.pointer(builder, row.codes, I8, along, AHEAD), level=2)
-            inputs = builder.add(row.inputs, emit.times(builder, loop.index, CHUNK * (2 if way == PAIRS else 4)))
-            sums = _chunk(builder, way, integer, emit.load(builder, row.codes, _WORDS, along), inputs)
-            scales = emit.load(
-                builder, row.scales, ir.VectorType(F32, groups), emit.times(builder, loop.index, 4 * groups)
-            )
-            scales = emit.shuffled(builder, scales, scales, [lane * groups // LANES for lane in range(LANES)])
-            builder.store(emit.fused(builder, sums, scales, builder.load(total)), total)
-    return builder.extract_element(emit.sums_of_lanes(builder, [builder.load(total)]), I32(0))
+        with builder.if_then(wanted):
+            builder.store(_sum_of_chunks(builder, way, row, integer, groups), product)
+    return builder.load(product)
 
 
 class Decoding(NamedTuple):
@@ -144,7 +159,7 @@ class Decoding(NamedTuple):
 
 
 class Decoder(NamedTuple):
-    way: int  # TABLE or ARITHMETIC
+    way: int  # any but PAIRS
     itemsize: int  # of float32 or bfloat16, both of which hold the values exactly
 
 
@@ -163,14 +178,16 @@ def _decode_groups(builder: Any, decoder: Decoder, run: Decoding, integer: bool,
             with builder.if_then(cgutils.as_bool_bit(builder, run.zero_points)):
                 builder.store(emit.load(builder, run.zero_points, I8, number), zero)
         zeros = emit.broadcast(builder, builder.uitofp(builder.load(zero), F32), LANES)
-        table = builder.fsub(_FLOATS(_INTEGER_VALUES), zeros) if integer else _FLOATS(_E2M1_VALUES)
+        table = builder.fsub(_FLOATS(_INTEGER_VALUES), zeros) if integer else _FLOATS(e2m1.VALUES)
         end = emit.least(builder, builder.add(begin, run.group if integer else size(CHUNK)), run.count)
         with cgutils.for_range_slice(builder, begin, end, size(LANES)) as (k, _):
             codes = _in_lanes(builder, run.codes, k)
             if decoder.way == TABLE:
                 values = emit.call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, codes)
+            elif integer:
+                values = builder.fsub(_integer(builder, codes, 0), zeros)
             else:
-                values = builder.fsub(_integer(builder, codes, 0), zeros) if integer else _e2m1(builder, codes, 0)
+                values = _e2m1(builder, decoder.way, codes, 0)
             if scaled:
                 scale = emit.load(builder, run.scales, F32, builder.lshr(k, size(2)))  # four bytes for each 16
                 values = builder.fmul(values, emit.broadcast(builder, scale, LANES))

@@ -8,7 +8,7 @@ import numpy as np
 from onepass.gemm.arguments import GemmResults, PackedArgs
 from onepass.gemm.cpu import native
 from onepass.gemm.cpu.epilogue import finish
-from onepass.gemm.cpu.nibbles import CHUNK, Inputs, Row
+from onepass.gemm.cpu.nibbles import ARITHMETIC, BYTES, CHUNK, TABLE, Inputs, Row
 from onepass.gemm.cpu.operand import decode_run, dot
 from onepass.gemm.cpu.pairing import LEAST_PAIRED
 from onepass.gemm.cpu.problem import Addresses, Block, Epilogue, PackedAddresses
@@ -64,10 +64,11 @@ def _prepare(inputs: _Inputs, m: int, values: Any, of: Rows) -> None:
         inputs.sums[m * of.groups + g] = added
     target, integer = address_of(inputs.values) + 4 * m * len(values), np.intp(of.code_kind == INTEGERS)
     inputs.paired[m] = native.HAS_PAIRS and _can_pair(values)
+    given = Inputs(address_of(values), target, len(values) // CHUNK, CHUNK // of.group, integer)
     if native.HAS_PAIRS and inputs.paired[m]:
-        native.arrange(_PAIR, Inputs(address_of(values), target, len(values) // CHUNK, integer))
+        native.arrange(_PAIR, given)
     else:
-        native.arrange(f32(0), Inputs(address_of(values), target, len(values) // CHUNK, integer))
+        native.arrange(f32(0), given)
 
 
 @inline
@@ -168,7 +169,7 @@ def gemm_packed(
 
 def most_rows(format: Format) -> int:
     """Beyond these, `packed_tiles` is faster. The more that decoding takes, the sooner."""
-    return 4 if format.bits == 8 else 8 if format.integer or native.HAS_TABLE else 3
+    return 4 if format.bits == 8 else 8 if format.integer else {ARITHMETIC: 3, BYTES: 6, TABLE: 8}[native.WAY]
 
 
 def bind(args: PackedArgs, results: GemmResults, epilogue: Epilogue) -> Callable[..., None]:

@@ -38,6 +38,16 @@ def shuffled(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(order)), order))
 
 
+def each(kind: Any, value: float) -> Any:
+    """A constant vector."""
+    return kind([value] * kind.count)
+
+
+def repeated(builder: Any, vector: Any, count: int) -> Any:
+    """As `torch.repeat_interleave`."""
+    return shuffled(builder, vector, vector, [lane // count for lane in range(vector.type.count * count)])
+
+
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     one = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
     return shuffled(builder, one, one, [0] * lanes)
@@ -85,6 +95,11 @@ def equals(builder: Any, value: Any, constant: int) -> Any:
 def least(builder: Any, a: Any, b: Any) -> Any:
     """Of two signed integers."""
     return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def greatest(builder: Any, a: Any, b: Any) -> Any:
+    """Of two signed integers."""
+    return builder.select(builder.icmp_signed(">", a, b), a, b)
 
 
 def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
