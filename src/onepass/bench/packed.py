@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -76,8 +76,26 @@ def gemm_race(M: int, N: int, K: int, name: str, inputs: str | None, device: tor
     return Race(ours(name, inputs=inputs), error, 0.02 if inputs else one_rounding(BF16), peers)
 
 
+def ordered_race(M: int, N: int, K: int, device: torch.device) -> Race:
+    """INT4 whose groups lie scattered over the columns, as those of GPTQ's `g_idx` do."""
+    x = torch.randn(M, K, device=device, dtype=BF16)
+    plain = onepass.quantize(torch.randn(N, K, device=device, dtype=BF16) / K**0.5, "int4")
+    order = (torch.randperm(K, device=device) // 128).argsort(stable=True).int()
+    ordered = onepass.Quantized(plain.codes, plain.scale, plain.per, zero_point=plain.zero_point, order=order)
+
+    def timed(w: onepass.Quantized) -> Timed:
+        return _cold(partial(onepass.scaled_linear, x), partial(copy.deepcopy, w), N * K / 2)
+
+    def error() -> float:
+        got = cast(Tensor, onepass.scaled_linear(x, ordered))
+        return relative_error([got[:64]], [x[:64].double() @ onepass.dequantize(ordered, torch.float64).T])
+
+    return Race(timed(ordered), error, one_rounding(BF16), {"no order": partial(timed, plain)})
+
+
 def gemms(device: torch.device, quick: bool) -> Iterator[Case]:
-    (N, K), rows = ((14336, 4096), (1, 16, 128, 4096)) if device.type == "cuda" else ((4096, 4096), (1, 16, 64, 256))
+    N, rows = (14336, (1, 16, 128, 1024, 4096)) if device.type == "cuda" else (4096, (1, 16, 64, 256))
+    K = 4096
     for name in ["int4"] if quick else ["int4", "nvfp4", "mxfp4", "mxfp8"]:
         for M in rows[: 1 if quick else None]:
             yield Case(name.upper(), f"{M}x{N}x{K}", partial(gemm_race, M, N, K, name, None, device))
@@ -85,6 +103,8 @@ def gemms(device: torch.device, quick: bool) -> Iterator[Case]:
         yield Case(
             "INT4, 8-bit inputs", f"{rows[-1]}x{N}x{K}", partial(gemm_race, rows[-1], N, K, "int4", "row", device)
         )
+        for M in rows:
+            yield Case("INT4 with an order", f"{M}x{N}x{K}", partial(ordered_race, M, N, K, device))
 
 
 def models(device: torch.device, quick: bool) -> Iterator[Case]:
