@@ -43,7 +43,7 @@ class InstructionSet(NamedTuple):
     @property
     def offsets(self) -> Any:
         """A register with `offset` in each byte."""
-        return self.words([self.offset * 0x01010101] * self.lanes)
+        return emit.each(self.words, self.offset * 0x01010101)
 
 
 INTEGERS = [

@@ -74,9 +74,12 @@ def arrange(builder: Any, way: int, inputs: Inputs) -> None:
         values = emit.load(builder, inputs.source, floats, emit.times(builder, loop.index, 4 * CHUNK))
         target = _chunk_of(builder, way, inputs.target, loop.index)
         if way == BYTES:
-            with builder.if_then(integer):
-                digits.arrange(builder, values, inputs.groups, target)
-        with builder.if_then(builder.not_(integer) if way == BYTES else cgutils.true_bit):
+            with builder.if_else(integer) as (for_int4, for_e2m1):
+                with for_int4:
+                    digits.arrange(builder, values, inputs.groups, target)
+                with for_e2m1:
+                    _arrange_floats(builder, way, values, integer, target)
+        else:
             _arrange_floats(builder, way, values, integer, target)
 
 
@@ -166,7 +169,7 @@ class Decoder(NamedTuple):
 def _in_lanes(builder: Any, address: Any, k: Any) -> Any:
     """LANES codes from the one numbered `k`, each in the lowest bits of a word. Higher bits are left as they come."""
     two = emit.load(builder, address, ir.VectorType(I32, 2), builder.lshr(k, k.type(1)))
-    words = emit.shuffled(builder, two, two, [lane // 8 for lane in range(LANES)])
+    words = emit.repeated(builder, two, 8)
     return builder.lshr(words, _WORDS([4 * (lane % 8) for lane in range(LANES)]))
 
 

@@ -37,7 +37,7 @@ def _vector(element: Any) -> Any:
 
 
 def _each(value: int) -> Any:
-    return ir.Constant(_vector(_I32), [value] * LANES)
+    return emit.each(_vector(_I32), value)
 
 
 def _spread(builder: Any, value: Any) -> Any:
